@@ -1,0 +1,1 @@
+"""Knows which workers are alive and who holds which prefix."""

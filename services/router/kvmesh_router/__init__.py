@@ -1,0 +1,1 @@
+"""Speaks the public APIs and places each request on a worker."""

@@ -1,0 +1,1 @@
+"""Runs one engine, and owns its slots and its chunk store."""

@@ -1,0 +1,1 @@
+"""What the services share: contracts, prefix hashing, the cost model and errors."""
