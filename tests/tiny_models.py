@@ -1,0 +1,254 @@
+"""Random-weight GGUF models that run thousands of tokens a second and need no download.
+
+Their text is nonsense, but their log-probabilities depend on the whole context, so a wrong cache shows.
+`python tests/tiny_models.py ARCHITECTURE` prints the path of one.
+"""
+
+import argparse
+import hashlib
+import itertools
+import tempfile
+from pathlib import Path
+
+import gguf
+import numpy as np
+from platformdirs import user_cache_path
+
+WIDTH = 128
+LAYERS = 6
+CONTEXT = 131072
+WINDOW = 128
+HEADS = 2
+HEAD_WIDTH = WIDTH // HEADS
+FEED_FORWARD = 256
+
+# Both gains trade a visible context against a visible rounding error between differently batched runs.
+MIXER_GAIN = 0.5
+LOGIT_GAIN = 1.0
+
+LETTERS = "etaoinshrdlcumwfgypbvkjxqz"  # the commonest in English first
+CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
+
+CHAT_TEMPLATE = r"""
+{%- if tools %}
+    {{- '<|im_start|>system\nYou may call these tools:\n<tools>\n' }}
+    {%- for tool in tools %}
+        {{- (tool | tojson) + '\n' }}
+    {%- endfor %}
+    {{- '</tools><|im_end|>\n' }}
+{%- endif %}
+{%- for message in messages %}
+    {{- '<|im_start|>' + message.role + '\n' }}
+    {%- if message.content is string %}
+        {{- message.content }}
+    {%- elif message.content %}
+        {%- for part in message.content %}
+            {{- part.text }}
+        {%- endfor %}
+    {%- endif %}
+    {%- for call in message.tool_calls or [] %}
+        {%- set arguments = call.function.arguments %}
+        {{- '<tool_call>\n{"name": "' + call.function.name + '", "arguments": ' }}
+        {{- arguments if arguments is string else arguments | tojson }}
+        {{- '}\n</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}
+    {{- '<|im_start|>assistant\n' }}
+{%- endif %}
+""".strip()
+
+
+def tiny_model(architecture: str = "llama", seed: int = 0) -> Path:
+    """The model's GGUF, written on first use. Each seed gives other weights."""
+    if architecture not in ARCHITECTURES:
+        raise ValueError(f"no tiny {architecture!r} model; there are {', '.join(ARCHITECTURES)}")
+    # Named for this file's text, so that an edit here is never hidden by a model cached before it.
+    recipe = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]
+    path = user_cache_path("kvmesh") / "test-models" / recipe / f"tiny-{architecture}-{seed}.gguf"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
+            draft = Path(scratch) / path.name
+            Builder(draft, architecture, seed).write()
+            draft.replace(path)
+    return path
+
+
+def byte_symbols():
+    """The character that byte-level BPE writes for each byte."""
+    spare = map(chr, itertools.count(256))
+    return [chr(byte) if chr(byte).isprintable() and byte != 32 else next(spare) for byte in range(256)]
+
+
+def merges(space):
+    pairs = sorted(itertools.product(LETTERS, repeat=2), key=lambda pair: sum(map(LETTERS.index, pair)))
+    return [
+        *pairs,
+        *((a + b, c) for a, b, c in itertools.product(LETTERS[:9], repeat=3)),
+        *((space, a + b) for a, b in pairs),
+        *((space, letter) for letter in LETTERS + LETTERS.upper()),
+    ]
+
+
+class Builder:
+    """Writes one model.
+
+    Channel 0 of the residual stream holds a constant that no layer reads or writes. The output matrix uses it as
+    the bias that these architectures lack, to keep every token but letters and spaces out of replies.
+    """
+
+    def __init__(self, path, architecture, seed):
+        self.architecture = architecture
+        self.file = gguf.GGUFWriter(path, architecture)
+        self.random = np.random.default_rng(seed)
+
+    def write(self):
+        self.file.add_name(f"tiny-{self.architecture}")
+        self.file.add_context_length(CONTEXT)
+        self.file.add_embedding_length(WIDTH)
+        self.file.add_block_count(LAYERS)
+        self.file.add_layer_norm_rms_eps(1e-5)
+        self.file.add_file_type(gguf.LlamaFileType.ALL_F32)
+        ARCHITECTURES[self.architecture](self)
+        self.file.write_header_to_file()
+        self.file.write_kv_data_to_file()
+        self.file.write_tensors_to_file()
+        self.file.close()
+
+    def llama(self):
+        self.ends()
+        self.attention_settings(kv_heads=1)
+        for layer in range(LAYERS):
+            self.attention(layer)
+            self.feed_forward(layer)
+
+    def gemma3(self):
+        self.ends(embedding_gain=WIDTH**-0.5)  # the engine multiplies Gemma's embeddings by the root of the width
+        self.attention_settings(kv_heads=1)
+        self.file.add_sliding_window(WINDOW)
+        for layer in range(LAYERS):
+            self.attention(layer)
+            self.head_norms(layer)
+            self.feed_forward(layer)
+            self.add(f"blk.{layer}.post_attention_norm.weight", np.full(WIDTH, 0.2))
+            self.add(f"blk.{layer}.post_ffw_norm.weight", np.full(WIDTH, 0.3))
+
+    def lfm2(self):
+        kv_heads = [0, 1] * (LAYERS // 2)  # a layer with none is a convolution
+        taps = 3
+        self.ends(final_norm="token_embd_norm")
+        self.attention_settings(kv_heads)
+        self.file.add_shortconv_l_cache(taps)
+        for layer, attends in enumerate(kv_heads):
+            if attends:
+                self.attention(layer)
+                self.head_norms(layer)
+            else:
+                self.input_norm(f"blk.{layer}.attn_norm.weight")
+                self.add(f"blk.{layer}.shortconv.in_proj.weight", self.matrix(3 * WIDTH, WIDTH))
+                self.add(f"blk.{layer}.shortconv.conv.weight", self.matrix(WIDTH, taps))
+                self.projection(f"blk.{layer}.shortconv.out_proj.weight", WIDTH, 0.3)
+            self.feed_forward(layer)
+
+    def mamba(self):
+        inner, state, rank, taps = 2 * WIDTH, 16, 8, 4
+        self.ends()
+        self.file.add_feed_forward_length(0)
+        self.file.add_head_count(0)
+        self.file.add_ssm_conv_kernel(taps)
+        self.file.add_ssm_inner_size(inner)
+        self.file.add_ssm_state_size(state)
+        self.file.add_ssm_time_step_rank(rank)
+        for layer in range(LAYERS):
+            self.input_norm(f"blk.{layer}.attn_norm.weight")
+            self.add(f"blk.{layer}.ssm_in.weight", self.matrix(2 * inner, WIDTH))
+            self.add(f"blk.{layer}.ssm_conv1d.weight", self.matrix(inner, taps))
+            self.add(f"blk.{layer}.ssm_conv1d.bias", np.zeros(inner))
+            self.add(f"blk.{layer}.ssm_x.weight", self.matrix(rank + 2 * state, inner))
+            self.add(f"blk.{layer}.ssm_dt.weight", self.matrix(inner, rank))
+            # Steps of about 0.002 and these decay rates remember from tens of tokens to thousands.
+            self.add(f"blk.{layer}.ssm_dt.bias", np.full(inner, np.log(0.002)))
+            self.add(f"blk.{layer}.ssm_a", np.tile(-np.geomspace(0.2, 20, state), (inner, 1)))
+            self.add(f"blk.{layer}.ssm_d", np.ones(inner))
+            self.projection(f"blk.{layer}.ssm_out.weight", inner, 2 * MIXER_GAIN)
+
+    def ends(self, embedding_gain=1.0, final_norm="output_norm"):
+        """The vocabulary, the embeddings and the output matrix."""
+        symbols = byte_symbols()
+        space = symbols[ord(" ")]
+        pairs = merges(space)
+        tokens = [*symbols, *(left + right for left, right in pairs), *CONTROL_TOKENS]
+        self.file.add_tokenizer_model("gpt2")
+        self.file.add_tokenizer_pre("gpt-2")
+        self.file.add_token_list(tokens)
+        self.file.add_token_merges([" ".join(pair) for pair in pairs])
+        self.file.add_token_types(
+            [gguf.TokenType.CONTROL if token in CONTROL_TOKENS else gguf.TokenType.NORMAL for token in tokens]
+        )
+        self.file.add_bos_token_id(tokens.index("<|endoftext|>"))
+        self.file.add_eos_token_id(tokens.index("<|im_end|>"))
+        self.file.add_add_bos_token(False)
+        self.file.add_chat_template(CHAT_TEMPLATE)
+
+        embeddings = self.random.standard_normal((len(tokens), WIDTH))
+        embeddings[:, 0] = 1
+        self.add("token_embd.weight", embeddings * embedding_gain)
+        self.add(f"{final_norm}.weight", np.ones(WIDTH))
+        output = self.matrix(len(tokens), WIDTH) * LOGIT_GAIN
+        output[:, 0] = [
+            0 if set(token.lower().removeprefix(space.lower())) <= set(LETTERS) else -50 for token in tokens
+        ]
+        self.add("output.weight", output)
+
+    def attention_settings(self, kv_heads):
+        self.file.add_feed_forward_length(FEED_FORWARD)
+        self.file.add_head_count(HEADS)
+        self.file.add_head_count_kv(kv_heads)
+        self.file.add_key_length(HEAD_WIDTH)
+        self.file.add_value_length(HEAD_WIDTH)
+        self.file.add_rope_freq_base(1e6)
+
+    def attention(self, layer):
+        self.input_norm(f"blk.{layer}.attn_norm.weight")
+        # Sharp attention: a flat one averages a long context into nothing.
+        self.add(f"blk.{layer}.attn_q.weight", self.matrix(WIDTH, WIDTH) * 2)
+        self.add(f"blk.{layer}.attn_k.weight", self.matrix(HEAD_WIDTH, WIDTH))
+        self.add(f"blk.{layer}.attn_v.weight", self.matrix(HEAD_WIDTH, WIDTH))
+        self.projection(f"blk.{layer}.attn_output.weight", WIDTH, MIXER_GAIN)
+
+    def head_norms(self, layer):
+        self.add(f"blk.{layer}.attn_q_norm.weight", np.full(HEAD_WIDTH, 2))
+        self.add(f"blk.{layer}.attn_k_norm.weight", np.ones(HEAD_WIDTH))
+
+    def feed_forward(self, layer):
+        self.input_norm(f"blk.{layer}.ffn_norm.weight")
+        self.add(f"blk.{layer}.ffn_gate.weight", self.matrix(FEED_FORWARD, WIDTH))
+        self.add(f"blk.{layer}.ffn_up.weight", self.matrix(FEED_FORWARD, WIDTH))
+        self.projection(f"blk.{layer}.ffn_down.weight", FEED_FORWARD, 0.5)
+
+    def input_norm(self, name):
+        self.add(name, np.arange(WIDTH) > 0)
+
+    def projection(self, name, columns, gain):
+        """A matrix that writes to the residual stream."""
+        weights = self.matrix(WIDTH, columns) * gain
+        weights[0] = 0
+        self.add(name, weights)
+
+    def matrix(self, rows, columns):
+        return self.random.standard_normal((rows, columns)) / np.sqrt(columns)
+
+    def add(self, name, weights):
+        self.file.add_tensor(name, weights.astype(np.float32))
+
+
+ARCHITECTURES = {"llama": Builder.llama, "gemma3": Builder.gemma3, "lfm2": Builder.lfm2, "mamba": Builder.mamba}
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Write a tiny random-weight model and print its path.")
+    parser.add_argument("architecture", nargs="?", default="llama", choices=ARCHITECTURES)
+    parser.add_argument("--seed", type=int, default=0)
+    arguments = parser.parse_args()
+    print(tiny_model(arguments.architecture, arguments.seed))
