@@ -1,0 +1,1 @@
+"""Finds or fetches what `kvmesh up` needs and a fresh machine lacks: programs and a model."""
