@@ -24,7 +24,7 @@ FEED_FORWARD = 256
 
 # Both gains trade a visible context against a visible rounding error between differently batched runs.
 MIXER_GAIN = 0.5
-LOGIT_GAIN = 1.0
+LOGIT_GAIN = 0.8
 
 LETTERS = "etaoinshrdlcumwfgypbvkjxqz"  # the commonest in English first
 CONTROL_TOKENS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -84,11 +84,13 @@ def byte_symbols():
 
 def merges(space):
     pairs = sorted(itertools.product(LETTERS, repeat=2), key=lambda pair: sum(map(LETTERS.index, pair)))
+    triples = list(itertools.product(LETTERS[:8], repeat=3))
     return [
-        *pairs,
-        *((a + b, c) for a, b, c in itertools.product(LETTERS[:9], repeat=3)),
-        *((space, a + b) for a, b in pairs),
         *((space, letter) for letter in LETTERS + LETTERS.upper()),
+        *((space + a, b) for a, b in pairs),
+        *pairs,
+        *((space + a + b, c) for a, b, c in triples),
+        *((a + b, c) for a, b, c in triples),
     ]
 
 
@@ -132,7 +134,7 @@ class Builder:
             self.attention(layer)
             self.head_norms(layer)
             self.feed_forward(layer)
-            self.add(f"blk.{layer}.post_attention_norm.weight", np.full(WIDTH, 0.2))
+            self.add(f"blk.{layer}.post_attention_norm.weight", np.full(WIDTH, 0.5))
             self.add(f"blk.{layer}.post_ffw_norm.weight", np.full(WIDTH, 0.3))
 
     def lfm2(self):
@@ -166,11 +168,11 @@ class Builder:
             self.add(f"blk.{layer}.ssm_in.weight", self.matrix(2 * inner, WIDTH))
             self.add(f"blk.{layer}.ssm_conv1d.weight", self.matrix(inner, taps))
             self.add(f"blk.{layer}.ssm_conv1d.bias", np.zeros(inner))
-            self.add(f"blk.{layer}.ssm_x.weight", self.matrix(rank + 2 * state, inner))
+            self.add(f"blk.{layer}.ssm_x.weight", self.matrix(rank + 2 * state, inner) * 2)
             self.add(f"blk.{layer}.ssm_dt.weight", self.matrix(inner, rank))
-            # Steps of about 0.002 and these decay rates remember from tens of tokens to thousands.
+            # Steps of about 0.002 and these decay rates remember from a hundred tokens to thousands.
             self.add(f"blk.{layer}.ssm_dt.bias", np.full(inner, np.log(0.002)))
-            self.add(f"blk.{layer}.ssm_a", np.tile(-np.geomspace(0.2, 20, state), (inner, 1)))
+            self.add(f"blk.{layer}.ssm_a", np.tile(-np.geomspace(0.1, 5, state), (inner, 1)))
             self.add(f"blk.{layer}.ssm_d", np.ones(inner))
             self.projection(f"blk.{layer}.ssm_out.weight", inner, 2 * MIXER_GAIN)
 
@@ -213,13 +215,13 @@ class Builder:
     def attention(self, layer):
         self.input_norm(f"blk.{layer}.attn_norm.weight")
         # Sharp attention: a flat one averages a long context into nothing.
-        self.add(f"blk.{layer}.attn_q.weight", self.matrix(WIDTH, WIDTH) * 2)
+        self.add(f"blk.{layer}.attn_q.weight", self.matrix(WIDTH, WIDTH) * 2.5)
         self.add(f"blk.{layer}.attn_k.weight", self.matrix(HEAD_WIDTH, WIDTH))
         self.add(f"blk.{layer}.attn_v.weight", self.matrix(HEAD_WIDTH, WIDTH))
         self.projection(f"blk.{layer}.attn_output.weight", WIDTH, MIXER_GAIN)
 
     def head_norms(self, layer):
-        self.add(f"blk.{layer}.attn_q_norm.weight", np.full(HEAD_WIDTH, 2))
+        self.add(f"blk.{layer}.attn_q_norm.weight", np.full(HEAD_WIDTH, 2.5))
         self.add(f"blk.{layer}.attn_k_norm.weight", np.ones(HEAD_WIDTH))
 
     def feed_forward(self, layer):

@@ -1,5 +1,6 @@
 """Lists and downloads the files of a Hugging Face repository, into that library's own cache."""
 
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,15 +38,26 @@ def snapshot(repository: str) -> Snapshot:
     try:
         info = huggingface_hub.model_info(repository, timeout=LISTING_TIMEOUT_S)
     except (errors.OfflineModeIsEnabled, httpx.TransportError) as error:
-        try:
-            folder = Path(huggingface_hub.snapshot_download(repository, local_files_only=True, allow_patterns=[]))
-        except OSError:
-            raise _explain(repository, error) from error
-        files = [file.relative_to(folder).as_posix() for file in folder.rglob("*") if file.is_file()]
-        return Snapshot(repository, folder.name, tuple(files))
+        if cached := _cached(repository):
+            return cached
+        raise _explain(repository, error) from error
     except (OSError, ValueError, httpx.HTTPError) as error:
         raise _explain(repository, error) from error
     return Snapshot(repository, info.sha, tuple(file.rfilename for file in info.siblings or ()))
+
+
+def _cached(repository: str) -> Snapshot | None:
+    try:
+        repositories = huggingface_hub.scan_cache_dir().repos
+    except errors.CacheNotFound:
+        return None
+    commits = [c for r in repositories if (r.repo_type, r.repo_id) == ("model", repository) for c in r.revisions]
+    if not commits:
+        return None
+    newest = max(commits, key=lambda commit: commit.last_modified)
+    files = tuple(file.file_path.relative_to(newest.snapshot_path).as_posix() for file in newest.files)
+    print(f"Hugging Face cannot be reached; using only the files of {repository} that are here", file=sys.stderr)
+    return Snapshot(repository, newest.commit_hash, files)
 
 
 def _explain(repository: str, error: Exception) -> SetupError:
