@@ -1,0 +1,205 @@
+"""One task's way through the router: render, look up, place, relay, and place again if need be."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import replace
+
+import grpc
+import structlog
+
+from kvmesh import rpc
+from kvmesh.errors import BadGateway, EngineRefusal, Unavailable
+from kvmesh.prefix import Tokens
+from kvmesh.v1 import worker_pb2 as pb
+from kvmesh.v1.indexer_pb2 import Holdings
+from kvmesh_router import placement
+from kvmesh_router.fleet import Fleet, Link, Sent
+from kvmesh_router.openai_request import Task
+
+log = structlog.get_logger()
+
+Call = grpc.aio.UnaryStreamCall[pb.GenerateRequest, pb.GenerateEvent]
+
+# A request that kills engines must not kill them all.
+_MOST_FAILURES = 4
+# After that many Busy answers a request queues wherever it is sent.
+_MOST_BUSY = 3
+
+
+class Dispatch:
+    def __init__(
+        self, fleet: Fleet, task: Task, emit: Callable[[bytes], Awaitable[None]], queue_seconds: float
+    ) -> None:
+        """`emit` gets a stream's events as they come, or the whole reply once it is complete."""
+        self._fleet = fleet
+        self._task = task
+        self._emit = emit
+        self._arrived = time.monotonic()
+        self._deadline = self._arrived + queue_seconds
+        self._endpoint = pb.ENDPOINT_CHAT if task.chat else pb.ENDPOINT_COMPLETION
+        self._rendering: pb.Rendering | None = None
+        self._renderer = b""
+        self._tokens = Tokens()
+        self._holdings: dict[str, Holdings] = {}
+        self._full: set[str] = set()
+        self._busy = 0
+        self._answering = False
+        # A worker with a free slot, for which the request has left a queue.
+        self._moving_to: Link | None = None
+
+    async def run(self) -> tuple[str, pb.Outcome]:
+        """Returns the worker's id and its account. Raises ApiError."""
+        failures = 0
+        while True:
+            candidates = await self._candidates()
+            link = min(candidates, key=lambda link: (link.status.backlog_seconds, -link.free_slots))
+            try:
+                message = pb.GenerateRequest(endpoint=self._endpoint, body=self._task.body)
+                resident, sent = self._resident(candidates, message), Sent()
+                if resident or len(candidates) == 1:
+                    link = resident or link
+                else:
+                    await self._locate(link)
+                    if not (candidates := [link for link in candidates if link.usable]):
+                        continue
+                    link, sent = self._place(candidates, message)
+                if outcome := await self._generate(link, message, sent):
+                    return link.id, outcome
+            except grpc.aio.AioRpcError as error:
+                log.warning("a worker failed", worker=link.id, reason=error.details(), answering=self._answering)
+                link.avoid_until, failures = time.monotonic() + 0.5, failures + 1
+                if self._answering or failures == _MOST_FAILURES:
+                    raise BadGateway(f"worker {link.id} failed: {error.details()}") from None
+
+    async def _candidates(self) -> list[Link]:
+        while True:
+            links, coming = self._fleet.serving(self._task.model)
+            usable = [link for link in links if link.usable]
+            if candidates := [link for link in usable if link.id not in self._full]:
+                return candidates
+            if usable:
+                raise Unavailable("every worker's queue is full")
+            if not coming or time.monotonic() > self._deadline:
+                raise Unavailable("no worker is ready to serve this model")
+            await self._fleet.changed.wait(0.1)
+
+    def _resident(self, candidates: list[Link], message: pb.GenerateRequest) -> Link | None:
+        """The worker that has the previous turn in a slot and can go on at once, which no other could beat."""
+        if not (transcript := self._task.transcript):
+            return None
+        message.turn = transcript.turn
+        slots = [(link, slot) for link in candidates for slot in link.status.slots if slot.turn]
+        lengths = [transcript.follows(slot.turn) for _, slot in slots]
+        if not any(lengths):
+            return None
+        link, slot = slots[lengths.index(max(lengths))]
+        if len(candidates) > 1:
+            unhindered = link.status.backlog_seconds <= slot.tokens * link.status.rates.restore
+            if self._busy or self._moving_to or slot.busy or link.free_slots < 1 or not unhindered:
+                return None
+            message.max_wait_seconds = 0
+        message.previous_turn = slot.turn
+        return link
+
+    async def _locate(self, renderer: Link) -> None:
+        if not self._rendering:
+            request = pb.RenderRequest(endpoint=self._endpoint, body=self._task.body)
+            response = await renderer.stub.Render(request, metadata=rpc.call_metadata(self._fleet.trust))
+            if response.HasField("refusal"):
+                raise EngineRefusal(response.refusal.status, response.refusal.body)
+            self._rendering, self._renderer = response.rendering, renderer.status.renderer
+            self._tokens = Tokens(response.rendering.tokens)
+        if not self._moving_to:
+            links, _ = self._fleet.serving(self._task.model)
+            self._holdings = await self._fleet.lookup({link.status.namespace for link in links}, self._tokens)
+
+    def _facts(self) -> dict[Link, placement.WorkerFacts]:
+        links = (link for link in self._fleet.links.values() if link.connected)
+        return {link: link.facts(self._tokens, self._holdings.get(link.id, Holdings())) for link in links}
+
+    def _fitting(self, candidates: list[Link]) -> list[Link]:
+        """If the prompt fits nowhere, the worker with the longest context says so."""
+        fitting = [link for link in candidates if link.status.context > len(self._tokens)]
+        return fitting or [max(candidates, key=lambda link: link.status.context)]
+
+    def _place(self, candidates: list[Link], message: pb.GenerateRequest) -> tuple[Link, Sent]:
+        facts, candidates = self._facts(), self._fitting(candidates)
+        if self._moving_to in candidates:
+            candidates = [self._moving_to]
+        ranking = placement.place([facts[link] for link in candidates], list(facts.values()), len(self._tokens))
+        link = self._fleet.links[ranking[0].worker]
+        if (wait := placement.longest_wait(ranking)) is not None and self._busy < _MOST_BUSY:
+            message.max_wait_seconds = wait
+        return link, Sent(self._tokens, ranking[0].compute)
+
+    async def _generate(self, link: Link, message: pb.GenerateRequest, sent: Sent) -> pb.Outcome | None:
+        """None if the request has to be placed again."""
+        if self._rendering and link.status.renderer == self._renderer:
+            message.rendering.CopyFrom(self._rendering)
+        message.waited_seconds, self._moving_to = time.monotonic() - self._arrived, None
+        call = link.stub.Generate(message, metadata=rpc.call_metadata(self._fleet.trust))
+        link.sent.append(sent)
+        try:
+            return await self._relay(link, call, sent)
+        finally:
+            call.cancel()
+            with suppress(ValueError):
+                link.sent.remove(sent)
+
+    async def _relay(self, link: Link, call: Call, sent: Sent) -> pb.Outcome | None:
+        whole, event = b"", await call.read()
+        while isinstance(event, pb.GenerateEvent):
+            kind = event.WhichOneof("event")
+            if kind == "body" and self._task.stream:
+                self._answering, sent.tokens = True, Tokens()
+                await self._emit(event.body)
+            elif kind == "body":
+                whole += event.body
+            else:
+                link.update(event.status)
+                sent.counted = True
+            if kind == "outcome":
+                if whole:
+                    await self._emit(whole)
+                return event.outcome
+            if kind == "refusal":
+                raise EngineRefusal(event.refusal.status, event.refusal.body)
+            if kind == "busy":
+                self._busy += 1
+                self._full |= {link.id} if event.busy.full else set()
+                return None
+            next_event = await (self._read_while_queued(link, call, sent) if kind == "queued" else call.read())
+            if next_event is None:
+                return None
+            event = next_event
+        raise BadGateway(f"worker {link.id} ended its reply early")
+
+    async def _read_while_queued(self, link: Link, call: Call, sent: Sent) -> object:
+        """The next event, or None if a slot that has come free elsewhere is the better place."""
+        since, expected, sent.tokens = time.monotonic(), link.status.wait_seconds, Tokens()
+        reading = asyncio.ensure_future(call.read())
+        reading.add_done_callback(lambda _: self._fleet.changed.notify())
+        try:
+            while not reading.done():
+                waited = time.monotonic() - since
+                # The longer it has waited, the less the first estimate can be trusted.
+                self._moving_to = self._better_than(link, max(expected - waited, waited))
+                if self._moving_to:
+                    return None
+                await self._fleet.changed.wait(0.1)
+            return reading.result()
+        finally:
+            reading.cancel()
+
+    def _better_than(self, current: Link, wait: float) -> Link | None:
+        links = (link for link in self._fleet.links.values() if link.status.model == current.status.model)
+        free = [link for link in links if link is not current and link.usable and link.free_slots > 0]
+        free = [link for link in free if link.status.context > len(self._tokens)]
+        if not (free and current.connected):
+            return None
+        facts = self._facts()
+        options = [replace(facts[current], wait=wait), *(facts[link] for link in free)]
+        best = placement.place(options, list(facts.values()), len(self._tokens))[0].worker
+        return None if best == current.id else self._fleet.links[best]

@@ -1,0 +1,92 @@
+"""A worker's choices, as pure functions of the cost model: which slot, when to save, and when to wait for state."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from kvmesh.cost import Rates
+from kvmesh.prefix import Name, Tokens
+from kvmesh_worker.slots import Held
+
+# The chance that a slot's state is lost, or wanted by another request, before the engine is next idle.
+_LOSS_CHANCE = 0.02
+# llama.cpp computes 512 tokens at a time, so steps of that size are batched as a single request would be.
+_STEP_TOKENS = 512
+_STEP_SECONDS = 1.0
+
+
+def return_chance(idle_seconds: float) -> float:
+    """That a conversation goes on after such a pause."""
+    return 1 / (1 + idle_seconds / 300)
+
+
+def displace_seconds(held: Held, rates: Rates) -> float:
+    return held.length * rates.save if held.unsaved else 0
+
+
+def choose_slot(free: Sequence[tuple[Held, float]], namespace: Name, prompt: Tokens, stored: int, rates: Rates) -> int:
+    """The index of the cheapest of the free slots, each given with its idle seconds.
+
+    `stored` tokens of the prompt could be restored into any of them. Ties go to the first, since neighbouring slots
+    decode in one pass.
+    """
+
+    def seconds(held: Held, idle: float) -> float:
+        usable = held.usable(namespace, prompt)
+        start = rates.compute(usable, len(prompt))
+        if stored > usable:
+            start = min(start, stored * rates.restore + rates.compute(stored, len(prompt)))
+        if held.continued_by(namespace, prompt):
+            return start
+        return_trip = held.length * rates.restore if held.storable else rates.compute(usable, held.length)
+        return start + displace_seconds(held, rates) + return_chance(idle) * return_trip
+
+    return min(range(len(free)), key=lambda index: seconds(*free[index]))
+
+
+def saves_before_overwrite(held: Held, kept: int, rates: Rates, *, stalled: int) -> bool:
+    """`kept` tokens survive anyway, in the slot or in the store. A save stalls every running request."""
+    return held.storable and kept < held.length and rates.worth(kept, held.length) > held.length * rates.save * stalled
+
+
+def saves_in_passing(held: Held, rates: Rates, *, stalled: int) -> bool:
+    """Whether to save a slot that is in no danger yet, while the engine has other work."""
+    at_risk = _LOSS_CHANCE * rates.compute(held.saved, held.length)
+    return held.unsaved and at_risk > held.length * rates.save * stalled
+
+
+def step_end(done: int, prompt_length: int, forks: Sequence[int], rates: Rates) -> int | None:
+    """Where to pause next in a prompt, or None if the rest is computed together with the reply."""
+    batches = max(1, int(_STEP_SECONDS / rates.compute(done, done + _STEP_TOKENS)))
+    end = done + _STEP_TOKENS * min(batches, (prompt_length - done - 1) // _STEP_TOKENS)
+    return min((stop for stop in (end, *forks) if done < stop < prompt_length), default=None)
+
+
+@dataclass(frozen=True)
+class Offer:
+    """A prefix that a slot or a peer can provide in `seconds`."""
+
+    tokens: int
+    seconds: float = 0
+    computing: bool = False
+    peer: str = ""
+
+
+def gain(offer: Offer, resident: int, stored: int, rates: Rates) -> float:
+    """Seconds won by taking the offer, when the chosen slot and the store hold that many tokens. 0: compute."""
+    have = max(resident, stored)
+    if offer.tokens <= have:
+        return 0
+    moving = (offer.tokens - (stored if stored > resident else 0)) * rates.restore
+    if offer.peer:
+        moving += rates.fetch(offer.peer, offer.tokens - stored)
+    won = rates.worth(have, offer.tokens) - moving
+    if offer.computing:
+        return max(0, won) if rates.waits_for(offer.seconds, have, offer.tokens) else 0
+    return max(0, won - offer.seconds)
+
+
+def patience(offer: Offer, have: int, rates: Rates) -> float:
+    """How long to wait for an offer before computing after all."""
+    worth = rates.worth(have, offer.tokens)
+    # Deep prompts take several times as long as rates measured on shallow ones predict.
+    return 5 * max(worth, offer.seconds) + 30 if offer.computing else worth + 0.25

@@ -1,0 +1,1 @@
+"""The Engine that runs a private llama-server."""

@@ -1,0 +1,101 @@
+"""llama-server's HTTP API, over its private Unix socket."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Mapping
+from contextlib import asynccontextmanager, contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import msgspec
+
+from kvmesh.errors import ApiError, EngineRefusal
+from kvmesh.prefix import Tokens
+from kvmesh.tasks import uninterrupted
+from kvmesh_worker.engine import EngineDown, StateRefused, Usage
+from kvmesh_worker.llama import replies
+
+# By then the engine has tokenized a request and given it to its slot.
+_ADMISSION_SECONDS = 0.5
+_JSON = {"content-type": "application/json"}
+
+
+@contextmanager
+def _reaching() -> Iterator[None]:
+    try:
+        yield
+    except httpx.TransportError as error:
+        raise EngineDown(f"the engine does not answer ({type(error).__name__})") from error
+
+
+class Api:
+    def __init__(self, socket: Path) -> None:
+        # The engine closes a connection after 5 idle seconds; we let go of it first.
+        limits = httpx.Limits(max_connections=None, keepalive_expiry=4)
+        self._transport = httpx.AsyncHTTPTransport(uds=str(socket), limits=limits, verify=False)
+
+    async def close(self) -> None:
+        await self._transport.aclose()
+
+    async def _send(self, path: str, body: Mapping[str, object] | None) -> httpx.Response:
+        url = f"http://localhost{path}"
+        if body is None:
+            request = httpx.Request("GET", url)
+        else:
+            request = httpx.Request("POST", url, content=msgspec.json.encode(body), headers=_JSON)
+        response = await self._transport.handle_async_request(request)
+        if response.status_code != 200:
+            replies.decode(await response.aread())
+            raise EngineRefusal(response.status_code, response.content)
+        return response
+
+    async def read(self, path: str, body: Mapping[str, object] | None = None) -> bytes:
+        with _reaching():
+            return await (await self._send(path, body)).aread()
+
+    async def call(self, path: str, body: Mapping[str, object] | None = None) -> replies.Json:
+        return replies.decode(await self.read(path, body))
+
+    @asynccontextmanager
+    async def occupy(self, slot: int, path: str, body: Mapping[str, object]) -> AsyncIterator[httpx.Response]:
+        """Runs a request in a slot. However the block is left, the slot is idle afterwards."""
+        admitted = asyncio.get_running_loop().time() + _ADMISSION_SECONDS
+        sending = asyncio.create_task(self._send(path, {**body, "id_slot": slot}))
+        try:
+            with _reaching():
+                yield await asyncio.shield(sending)
+        except BaseException:
+            await uninterrupted(self._abandon(slot, sending, admitted))
+            raise
+
+    async def _abandon(self, slot: int, sending: asyncio.Task[httpx.Response], admitted: float) -> None:
+        # A slot that has not got the request yet would look idle.
+        await asyncio.wait([sending], timeout=max(0, admitted - asyncio.get_running_loop().time()))
+        sending.cancel()
+        (response,) = await asyncio.gather(sending, return_exceptions=True)
+        if isinstance(response, httpx.Response):
+            await response.aclose()
+        pause = 0.01
+        with suppress(EngineDown, ApiError):
+            while msgspec.json.decode(await self.read("/slots"))[slot]["is_processing"]:
+                await asyncio.sleep(pause)
+                # b9222 notices a closed connection only after a second without any reply, ours included.
+                pause = min(2 * pause, 1.25)
+
+    async def prefill(self, slot: int, tokens: Tokens, *, reuse: bool) -> Usage:
+        # Even n_predict 0 samples a token, which is not added to the slot. A grammar or stop word could not matter.
+        body = {"prompt": tokens.ids(), "n_predict": 1, "cache_prompt": reuse, "response_fields": ["timings"]}
+        reply = await uninterrupted(self.call("/completion", {**body, "temperature": 0, "id_slot": slot}))
+        return replies.usage_of(reply)
+
+    async def slot_action(self, slot: int, action: str, file: Path | None = None) -> replies.Json:
+        try:
+            return await uninterrupted(self.call(f"/slots/{slot}?action={action}", {"filename": file and file.name}))
+        except ApiError as error:
+            raise StateRefused(f"{action} failed: {error.body().decode(errors='replace')}") from error
+
+    async def save(self, slot: int, file: Path) -> float:
+        reply = await self.slot_action(slot, "save", file)
+        # b9222 answers 200 to a failed save, so check the size.
+        if not 0 < reply["n_written"] == file.stat().st_size:
+            raise StateRefused("the engine wrote an incomplete file")
+        return float(reply["timings"]["save_ms"]) / 1000

@@ -1,0 +1,71 @@
+"""Measures the rates of the cost model while the worker runs."""
+
+import math
+import time
+
+from kvmesh.cost import Rates, band
+from kvmesh_worker.engine import EngineFacts, Usage
+
+_FIRST_COPY_RATE = 1.5e9
+# A link that was found slow is not used, and so not measured, until this has passed.
+_LINK_MEMORY_SECONDS = 120
+
+
+class Pace:
+    """Seconds a unit over about the last `window` units, so that large samples count for more than small ones."""
+
+    def __init__(self, window: float, units: float = 0, seconds: float = 0) -> None:
+        self._window, self._units, self._seconds = window, units, seconds
+
+    def add(self, units: float, seconds: float) -> None:
+        kept = math.exp(-units / self._window)
+        self._units, self._seconds = self._units * kept + units, self._seconds * kept + seconds
+
+    @property
+    def seconds(self) -> float:
+        return self._seconds / self._units
+
+
+class Meter:
+    def __init__(self, facts: EngineFacts) -> None:
+        self._token_bytes = facts.layout.token_bytes if facts.layout else 0
+        copy = 256 * self._token_bytes / _FIRST_COPY_RATE
+        self.save, self.load, self.assemble = (Pace(50_000, 256, copy) for _ in range(3))
+        # Seconds for which a request holds a slot, and spends on its reply.
+        self.service, self.reply = Pace(10, 0.1, 0.1), Pace(10, 0.1, 0.1)
+        self._prefill = {0: Pace(4096, facts.probe.computed, facts.probe.compute_seconds)}
+        self._decode = Pace(512, 1, 4 * self._prefill[0].seconds)
+        self._links: dict[str, tuple[Pace, float]] = {}
+
+    def step(self, usage: Usage, *, computing: int) -> None:
+        """`computing` prompts were sharing the engine, and each is timed for all of them."""
+        if usage.computed:
+            pace = self._prefill.setdefault(band(usage.reused + usage.computed // 2), Pace(4096))
+            pace.add(usage.computed, usage.compute_seconds / max(1, computing))
+        if usage.generated > 1:
+            self._decode.add(usage.generated, usage.generate_seconds)
+
+    def transfer(self, peer: str, size: int, seconds: float) -> None:
+        # A short transfer shows the latency, not the rate.
+        if seconds > 0.05 or size > 4 << 20:
+            pace = self._fresh_links().get(peer) or Pace(64 << 20)
+            pace.add(max(size, 64 << 10), seconds)
+            self._links[peer] = pace, time.monotonic()
+
+    def _fresh_links(self) -> dict[str, Pace]:
+        oldest = time.monotonic() - _LINK_MEMORY_SECONDS
+        return {peer: pace for peer, (pace, measured) in self._links.items() if measured > oldest}
+
+    @property
+    def rates(self) -> Rates:
+        prefill = [self._prefill[0].seconds]
+        for index in range(1, max(self._prefill) + 1):
+            prefill.append(self._prefill[index].seconds if index in self._prefill else prefill[-1])
+        return Rates(
+            prefill=tuple(prefill),
+            decode=self._decode.seconds,
+            save=self.save.seconds,
+            restore=self.load.seconds + self.assemble.seconds,
+            token_bytes=self._token_bytes,
+            links={peer: 1 / pace.seconds for peer, pace in self._fresh_links().items()},
+        )

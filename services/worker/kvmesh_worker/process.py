@@ -1,0 +1,87 @@
+"""The worker process: puts its parts together, and runs them until it is told to stop."""
+
+import shutil
+import time
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import structlog
+
+from kvmesh import rpc
+from kvmesh.folders import data_folder, in_memory, scratch_folder
+from kvmesh.tasks import Notifier, in_thread, race, stop_signal
+from kvmesh.trust import Trust, ensure_secret
+from kvmesh.v1 import worker_pb2, worker_pb2_grpc
+from kvmesh.v1.indexer_pb2 import Member
+from kvmesh_worker.archive import Archive
+from kvmesh_worker.llama.flags import Launch
+from kvmesh_worker.llama.identity import FileFacts
+from kvmesh_worker.llama.start import run_llama_server
+from kvmesh_worker.service import WorkerService
+from kvmesh_worker.staging import Staging
+from kvmesh_worker.store.store import ChunkStore
+from kvmesh_worker.worker import Worker
+
+log = structlog.get_logger()
+
+_DISK_SHARE = 0.25
+
+
+@dataclass(frozen=True)
+class WorkerSettings:
+    launch: Launch
+    data_dir: Path
+    host: str
+    port: int
+    # HOST:PORT under which others reach it, if not the one that it listens on.
+    advertise: str | None
+    indexer: str
+    trust: Trust
+    # The workers that share this machine's disk and memory, this one included.
+    neighbours: int
+    cache_bytes: int | None
+    staging_bytes: int
+    queue_limit: int
+    queue_seconds: float
+    grace_seconds: float
+
+
+async def _report_health(server: rpc.Server, worker: Worker) -> None:
+    while True:
+        seen = worker.changed.changes
+        if (serving := worker.state == worker_pb2.STATE_READY) != server.serving:
+            await server.set_serving(serving)
+        await worker.changed.wait(since=seen)
+
+
+async def run(settings: WorkerSettings) -> None:
+    stop, changed = stop_signal(), Notifier()
+    async with AsyncExitStack() as stack:
+        folder = stack.enter_context(data_folder(settings.data_dir))
+        slot_dir = stack.enter_context(scratch_folder())
+        memory = shutil.disk_usage(slot_dir).free // (2 * settings.neighbours) if in_memory(slot_dir) else 0
+        staging = Staging(slot_dir, folder / "staging", min(memory, settings.staging_bytes))
+        share = _DISK_SHARE / settings.neighbours
+        store = await in_thread(ChunkStore, folder, changed, quota=settings.cache_bytes, disk_share=share)
+
+        member = Member(id=ensure_secret(folder / "id", length=4), epoch=time.time_ns() // 1_000_000)
+        indexer = await stack.enter_async_context(rpc.open_channel(settings.indexer, settings.trust))
+        worker = Worker(member, Archive(store, staging), changed, indexer, settings.trust, settings.grace_seconds)
+        stack.push_async_callback(worker.peers.close)
+        service = WorkerService(worker, queue_limit=settings.queue_limit, queue_seconds=settings.queue_seconds)
+        services = {"kvmesh.v1.Worker": partial(worker_pb2_grpc.add_WorkerServicer_to_server, service)}
+        server = await stack.enter_async_context(rpc.serve(settings.host, settings.port, settings.trust, services))
+        member.address = settings.advertise or rpc.join_address(settings.host, server.port)
+        stack.push_async_callback(worker.publisher.withdraw)
+        log.info("listening", worker=member.id, grpc=member.address, chunks=len(store.tree.chunks), quota=store.quota)
+
+        async def until_stopped() -> None:
+            await stop.wait()
+            await worker.stop()
+
+        engine = partial(run_llama_server, settings.launch, slot_dir, staging, FileFacts(folder / "files.json"))
+        await race(
+            until_stopped(), worker.supervise(engine), worker.publisher.run(changed), _report_health(server, worker)
+        )

@@ -1,0 +1,233 @@
+"""The Worker gRPC service: messages in, calls on the worker, messages out."""
+
+import asyncio
+
+import grpc
+import msgspec
+import structlog
+
+from kvmesh import rpc
+from kvmesh.errors import ApiError, BadRequest
+from kvmesh.prefix import Tokens
+from kvmesh.v1 import worker_pb2 as pb
+from kvmesh.v1 import worker_pb2_grpc
+from kvmesh_worker import transfer
+from kvmesh_worker.decisions import Offer
+from kvmesh_worker.engine import EngineDown, Request
+from kvmesh_worker.generation import Generation
+from kvmesh_worker.outbox import Outbox
+from kvmesh_worker.slot_cache import SlotCache
+from kvmesh_worker.slot_queue import TurnedAway
+from kvmesh_worker.slots import Slot
+from kvmesh_worker.worker import Worker
+
+log = structlog.get_logger()
+
+_STATUS_GATHER_SECONDS = 0.02
+_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
+
+
+def _request(message: pb.RenderRequest | pb.GenerateRequest) -> Request:
+    try:
+        return Request(message.endpoint == pb.ENDPOINT_CHAT, _FIELDS.decode(message.body))
+    except msgspec.DecodeError as error:
+        raise BadRequest(f"the body is not a JSON object: {error}") from None
+
+
+def _refusal(error: ApiError) -> pb.Refusal:
+    return pb.Refusal(status=error.status, body=error.body())
+
+
+class WorkerService(worker_pb2_grpc.WorkerServicer):
+    """Streams are written with `context.write`, which the generated types do not know of.
+
+    Unlike a generator, such a handler sees a cancellation at once.
+    """
+
+    def __init__(self, worker: Worker, *, queue_limit: int, queue_seconds: float) -> None:
+        self._worker = worker
+        self._archive = worker.archive
+        self._queue_limit = queue_limit
+        self._queue_seconds = queue_seconds
+
+    async def _running(self, context: rpc.Context) -> SlotCache:
+        rpc.adopt_request_id(context)
+        if not self._worker.cache:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the engine is not running")
+        return self._worker.cache
+
+    async def Watch(self, request: pb.WatchRequest, context: rpc.Context) -> None:  # type: ignore[override]
+        worker = self._worker
+        while True:
+            seen = worker.changed.changes
+            await context.write(worker.status())
+            # While requests run, the estimates change with time alone.
+            await worker.changed.wait(0.5 if worker.requests else None, since=seen)
+            await asyncio.sleep(_STATUS_GATHER_SECONDS)
+
+    async def Render(self, request: pb.RenderRequest, context: rpc.Context) -> pb.RenderResponse:
+        cache = await self._running(context)
+        try:
+            prompt = await cache.engine.render(_request(request))
+        except ApiError as error:
+            return pb.RenderResponse(refusal=_refusal(error))
+        except EngineDown as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        return pb.RenderResponse(rendering=pb.Rendering(tokens=prompt.tokens.packed, media=prompt.media))
+
+    async def Generate(self, request: pb.GenerateRequest, context: rpc.Context) -> None:  # type: ignore[override]
+        rpc.adopt_request_id(context)
+        outbox = Outbox()
+        # The work has a task of its own, which cleans up at its own pace when the call is cancelled.
+        serving = self._worker.requests.spawn(self._serve(request, outbox))
+        serving.add_done_callback(lambda _: outbox.close())
+        try:
+            await outbox.deliver(context.write)
+        finally:
+            serving.cancel()
+        if serving.cancelled():
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "the worker is shutting down")
+        if failure := serving.result():
+            await context.abort(grpc.StatusCode.UNAVAILABLE, failure)
+
+    async def _serve(self, message: pb.GenerateRequest, outbox: Outbox) -> str:
+        """Returns why the engine failed, if it did."""
+        worker, cache = self._worker, self._worker.cache
+
+        def tell(event: pb.GenerateEvent) -> None:
+            event.status.CopyFrom(worker.status())
+            outbox.put(event)
+
+        try:
+            if not cache:
+                raise TurnedAway
+            self._admit(cache, message)
+            generation = Generation(cache, worker.peers, message, _request(message), outbox.put_body)
+            outcome = await generation.run(tell, self._queue_seconds)
+        except TurnedAway as refusal:
+            tell(pb.GenerateEvent(busy=pb.Busy(wait_seconds=cache.wait_seconds() if cache else 0, full=refusal.full)))
+        except ApiError as error:
+            log.info("refused", status=error.status)
+            tell(pb.GenerateEvent(refusal=_refusal(error)))
+        except EngineDown as error:
+            return str(error)
+        except asyncio.CancelledError:
+            log.info("cancelled")
+            raise
+        else:
+            tell(pb.GenerateEvent(outcome=outcome))
+            worker.publisher.note_request()
+            log.info(
+                "served",
+                worker=worker.member.id,
+                source=outcome.source,
+                prompt_tokens=outcome.prompt_tokens,
+                reused_tokens=outcome.reused_tokens,
+                seconds={phase: round(seconds, 4) for phase, seconds in outcome.seconds.items()},
+            )
+        return ""
+
+    def _admit(self, cache: SlotCache, message: pb.GenerateRequest) -> None:
+        # This request is already counted.
+        if len(self._worker.requests) > len(cache.slots) + self._queue_limit:
+            raise TurnedAway(full=True)
+        if (
+            message.HasField("max_wait_seconds")
+            and not cache.queue.free
+            and cache.wait_seconds() > message.max_wait_seconds
+        ):
+            raise TurnedAway
+
+    async def _slot(self, number: int, context: rpc.Context) -> tuple[SlotCache, Slot]:
+        cache = await self._running(context)
+        if number >= len(cache.slots):
+            await context.abort(grpc.StatusCode.NOT_FOUND, f"the engine has {len(cache.slots)} slots")
+        if not cache.engine.facts.layout:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this engine's state cannot be stored")
+        return cache, cache.slots[number]
+
+    async def SaveSlot(self, request: pb.SaveSlotRequest, context: rpc.Context) -> pb.SaveSlotResponse:
+        cache, slot = await self._slot(request.slot, context)
+        try:
+            await cache.save(slot)
+        except EngineDown as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        held = slot.held
+        await self._archive.flush()
+        return pb.SaveSlotResponse(stored_tokens=self._archive.store.match(held.namespace, held.tokens).length)
+
+    async def RestoreSlot(self, request: pb.RestoreSlotRequest, context: rpc.Context) -> pb.RestoreSlotResponse:
+        cache, slot = await self._slot(request.slot, context)
+        try:
+            return pb.RestoreSlotResponse(restored_tokens=await cache.load(slot, Tokens(request.tokens)))
+        except EngineDown as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+
+    async def WriteMetadata(self, request: pb.WriteMetadataRequest, context: rpc.Context) -> pb.WriteMetadataResponse:
+        rpc.adopt_request_id(context)
+        try:
+            response = await self._worker.publisher.publish(everything=True)
+        except grpc.aio.AioRpcError as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, f"the indexer: {error.details()}")
+        return pb.WriteMetadataResponse(chunks=response.chunks.stored)
+
+    def _stored(self, prefix: pb.Prefix) -> int:
+        return self._archive.store.match(prefix.namespace, Tokens(prefix.tokens)).length
+
+    def _best_share(self, prefix: pb.Prefix) -> tuple[Offer, Slot | None]:
+        """The most that a slot, or a saved file that is still being cut, adds to the store."""
+        cache, tokens = self._worker.cache, Tokens(prefix.tokens)
+        saved = self._archive.longest(prefix.namespace, tokens)
+        offers: list[tuple[Offer, Slot | None]] = [(Offer(min(saved, max(0, len(tokens) - 1)), seconds=0.01), None)]
+        offers += cache.offers(prefix.namespace, tokens) if cache else []
+        return max(offers, key=lambda pair: (pair[0].tokens, pair[1] is None, -pair[0].seconds))
+
+    async def Offer(self, request: pb.OfferRequest, context: rpc.Context) -> pb.OfferResponse:
+        offer, _ = self._best_share(request.prefix)
+        return pb.OfferResponse(
+            stored_tokens=self._stored(request.prefix),
+            shareable_tokens=offer.tokens,
+            share_seconds=offer.seconds,
+            computing=offer.computing,
+        )
+
+    async def Share(self, request: pb.ShareRequest, context: rpc.Context) -> pb.ShareResponse:
+        rpc.adopt_request_id(context)
+        offer, slot = self._best_share(request.prefix)
+        if slot and self._worker.cache:
+            await self._worker.cache.share(
+                slot, request.prefix.namespace, Tokens(request.prefix.tokens)[: offer.tokens]
+            )
+        await self._archive.flush()
+        return pb.ShareResponse()
+
+    async def FetchChunks(self, request: pb.FetchChunksRequest, context: rpc.Context) -> None:  # type: ignore[override]
+        rpc.adopt_request_id(context)
+        await transfer.send(self._archive.store, request, context.write)
+
+    async def Adopt(self, request: pb.AdoptRequest, context: rpc.Context) -> pb.AdoptResponse:
+        worker, cache, prefix = self._worker, self._worker.cache, request.prefix
+        if not cache or worker.state != pb.STATE_READY or prefix.namespace != cache.engine.facts.namespace:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this worker cannot use that state")
+        tokens = Tokens(prefix.tokens)
+        await worker.peers.fetch(
+            request.source,
+            prefix.namespace,
+            tokens,
+            cache.meter,
+            tokens=len(tokens),
+            budget_seconds=3600,
+            idle_seconds=request.idle_seconds,
+        )
+        return pb.AdoptResponse(stored_tokens=self._stored(prefix))
+
+    async def Drain(self, request: pb.DrainRequest, context: rpc.Context) -> pb.Status:
+        rpc.adopt_request_id(context)
+        await self._worker.drain()
+        return self._worker.status()
+
+    async def Resume(self, request: pb.ResumeRequest, context: rpc.Context) -> pb.Status:
+        if self._worker.stopping:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "the worker is shutting down")
+        self._worker.resume()
+        return self._worker.status()

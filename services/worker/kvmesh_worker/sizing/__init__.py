@@ -1,0 +1,1 @@
+"""Picks the slots and context that fit a machine."""

@@ -1,0 +1,195 @@
+"""The slots of one run of an engine, as the top tier of the cache: leasing them, and saving them in time."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
+
+from kvmesh.prefix import Name, Tokens
+from kvmesh.tasks import Background, Notifier, uninterrupted
+from kvmesh_worker import decisions
+from kvmesh_worker.archive import Archive
+from kvmesh_worker.decisions import Offer
+from kvmesh_worker.engine import Engine, EngineDown
+from kvmesh_worker.meter import Meter
+from kvmesh_worker.slot_queue import SlotQueue
+from kvmesh_worker.slots import Fork, Job, Slot
+
+# Bytes a second that idle saves may write, on average, when staging is on disk.
+_IDLE_DISK_RATE = 5e6
+
+
+class SlotCache:
+    def __init__(self, engine: Engine, archive: Archive, changed: Notifier) -> None:
+        self.engine = engine
+        self.archive = archive
+        self.changed = changed
+        self.meter = Meter(engine.facts)
+        self.slots = [Slot(number) for number in range(engine.facts.slots)]
+        self.queue = SlotQueue(len(self.slots))
+        # Requests that have given their slot back while they wait for a prefix.
+        self.sharing = 0
+        self._saves = Background()
+
+    @property
+    def jobs(self) -> list[Job]:
+        return [slot.job for slot in self.slots if slot.job]
+
+    def wait_seconds(self) -> float:
+        """Until a request that came now would get a slot."""
+        rates = self.meter.rates
+        free_in = sorted(slot.job.seconds_left(rates) if slot.job else 0 for slot in self.slots)
+        rounds, place = divmod(len(self.queue) + self.sharing, len(self.slots))
+        return free_in[place] + rounds * self.meter.service.seconds
+
+    def continuing(self, namespace: Name, turn: bytes, previous_turn: bytes) -> Slot | None:
+        """A free slot in which a request can run unrendered, since no other place holds more of it."""
+        for slot in self.slots if previous_turn and self.engine.facts.survives_repeats else ():
+            held = slot.held
+            if not slot.job and (held.namespace, held.turn) == (namespace, previous_turn):
+                return slot if held.frontier or turn == previous_turn else None
+        return None
+
+    def choose(self, namespace: Name, prompt: Tokens, stored: int) -> Slot:
+        free = [slot for slot in self.slots if not slot.job]
+        reachable = max(stored, *(slot.held.shared(namespace, prompt) * slot.held.storable for slot in free))
+        contents = [(slot.held, time.monotonic() - slot.used) for slot in free]
+        return free[decisions.choose_slot(contents, namespace, prompt, reachable, self.meter.rates)]
+
+    @asynccontextmanager
+    async def lease(self, slot: Slot, job: Job) -> AsyncIterator[None]:
+        """The job is visible to other requests at once, before anything is awaited."""
+        slot.job = job
+        self.changed.notify()
+        try:
+            async with slot.lock:
+                yield
+        finally:
+            slot.job = None
+            self.changed.notify()
+            if job.forks:
+                self._saves.spawn(self._save_for(slot, job.forks))
+
+    def offers(self, namespace: Name, prompt: Tokens) -> list[tuple[Offer, Slot]]:
+        """What each slot could contribute to the prompt, if it were saved."""
+        rates, offers = self.meter.rates, []
+        for slot in self.slots:
+            held, job = slot.held, slot.job
+            now = held.usable(namespace, prompt) if held.storable else 0
+            later = min(job.prompt.shared_with(prompt), len(prompt) - 1) if job and job.namespace == namespace else 0
+            tokens = max(now, later)
+            seconds = max(tokens, held.length) * rates.save
+            if job and job.pauses:
+                seconds += rates.compute(job.done, max(later, job.step_end))
+            elif job:
+                seconds += job.seconds_left(rates)
+            if tokens > 0:
+                offers.append((Offer(tokens, seconds, computing=bool(job and job.pauses and later > now)), slot))
+        return offers
+
+    async def share(self, slot: Slot, namespace: Name, prefix: Tokens) -> None:
+        """Returns once the slot has been saved with that prefix, or its job has ended."""
+        job = slot.job
+        coming = job.prompt.shared_with(prefix) if job else 0
+        fork = Fork(prefix[: max(coming, slot.held.shared(namespace, prefix))])
+        if not job:
+            self._saves.spawn(self._save_for(slot, [fork]))
+            await fork.reached.wait()
+            return
+        job.forks.append(fork)
+        try:
+            await fork.reached.wait()
+        finally:
+            with suppress(ValueError):
+                job.forks.remove(fork)
+
+    async def _save_for(self, slot: Slot, forks: list[Fork]) -> None:
+        try:
+            with suppress(EngineDown):
+                await self.save(slot)
+        finally:
+            for fork in forks:
+                fork.reached.set()
+
+    async def serve_forks(self, slot: Slot, job: Job) -> None:
+        """Saves the leased slot if that frees a request which waits for it."""
+        while reached := [fork for fork in job.forks if slot.held.tokens.packed.startswith(fork.tokens.packed)]:
+            if slot.held.unsaved or any(self._lacks(slot, fork.tokens) for fork in reached):
+                await self._save_locked(slot)
+            job.forks[:] = [fork for fork in job.forks if fork not in reached]
+            for fork in reached:
+                fork.reached.set()
+
+    def _lacks(self, slot: Slot, tokens: Tokens) -> bool:
+        return self.archive.longest(slot.held.namespace, tokens) < len(tokens)
+
+    async def _save_locked(self, slot: Slot) -> None:
+        await uninterrupted(self.archive.save(self.engine, slot, self.meter))
+        self.changed.notify()
+
+    async def save(self, slot: Slot) -> None:
+        """Waits until the slot is idle, and saves it unless all of it is saved."""
+        async with slot.lock:
+            if slot.held.unsaved or self._lacks(slot, slot.held.tokens):
+                await self._save_locked(slot)
+
+    async def save_in_passing(self, slot: Slot) -> None:
+        if decisions.saves_in_passing(slot.held, self.meter.rates, stalled=len(self.jobs)):
+            await self._save_locked(slot)
+
+    async def protect(self, slot: Slot, namespace: Name, prompt: Tokens) -> None:
+        """Saves what running the prompt in the locked slot would destroy, if that pays."""
+        held = slot.held
+        if not held.storable:
+            return
+        if held.continued_by(namespace, prompt):
+            # Only a save tells whether the unknown tokens are the prompt's, or those of another branch.
+            needed = held.unknown > 0 and max(held.prompt_end, self.archive.longest(namespace, prompt)) > len(
+                held.tokens
+            )
+        else:
+            kept = max(held.shared(namespace, prompt), self.archive.longest(held.namespace, held.tokens))
+            needed = decisions.saves_before_overwrite(held, kept, self.meter.rates, stalled=len(self.jobs))
+        if needed:
+            await self._save_locked(slot)
+
+    async def restore(self, slot: Slot, namespace: Name, prompt: Tokens) -> bool:
+        have = slot.held.usable(namespace, prompt)
+        return await uninterrupted(self.archive.restore(self.engine, slot, self.meter, namespace, prompt, have))
+
+    async def load(self, slot: Slot, tokens: Tokens) -> int:
+        """Waits until the slot is idle, and replaces its content, which is saved first, with a stored prefix."""
+        namespace = self.engine.facts.namespace
+        async with slot.lock:
+            if slot.held.unsaved:
+                await self._save_locked(slot)
+            await self.restore(slot, namespace, tokens)
+            self.changed.notify()
+            return slot.held.shared(namespace, tokens)
+
+    async def keep_saving(self) -> None:
+        """Saves slots that no request is using: all of them once the engine is idle, until then those that pay."""
+        next_disk_write = 0.0
+        while True:
+            seen, rates = self.changed.changes, self.meter.rates
+            unsaved = [slot for slot in self.slots if slot.held.unsaved and not slot.job]
+            if self.jobs:
+                unsaved = [s for s in unsaved if decisions.saves_in_passing(s.held, rates, stalled=len(self.jobs))]
+            if not unsaved:
+                await self.changed.wait(since=seen)
+                continue
+            slot = min(unsaved, key=lambda slot: slot.used)
+            size = slot.held.length * rates.token_bytes
+            on_disk = not self.archive.staging.fits_in_memory(size)
+            # A client that answers at once must not find the engine saving, so longer saves wait for a longer pause.
+            quiet_since = slot.used if self.jobs else max(each.used for each in self.slots)
+            due = quiet_since + 0.2 + 5 * decisions.displace_seconds(slot.held, rates)
+            if (delay := max(due, next_disk_write * on_disk) - time.monotonic()) > 0:
+                await self.changed.wait(delay, since=seen)
+                continue
+            if on_disk:
+                next_disk_write = time.monotonic() + size / _IDLE_DISK_RATE
+            try:
+                await self.save(slot)
+            except EngineDown:
+                await asyncio.sleep(1)

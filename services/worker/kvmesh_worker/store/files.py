@@ -1,0 +1,129 @@
+"""Moves rows between slot files and chunk files, a plane at a time, so that memory stays small. Blocking."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import xxhash
+
+from kvmesh.prefix import Name, Tokens
+from kvmesh_worker.slot_file import Layout, SlotFile, write_frame
+from kvmesh_worker.store.chunk import CHECKSUM_BYTES, MAX_HEADER_BYTES, Chunk, DamagedChunk
+from kvmesh_worker.store.tree import Match, Piece
+
+
+def chunk_path(folder: Path, name: Name) -> Path:
+    return folder / f"{name.hex()}.chunk"
+
+
+class ChunkWriter:
+    """Writes a chunk file under a temporary name. Nothing is synced: the checksum finds what a power cut tore."""
+
+    def __init__(self, folder: Path, chunk: Chunk) -> None:
+        self.chunk = chunk
+        self._path = chunk_path(folder, chunk.name)
+        self._draft = self._path.with_suffix(f".{os.urandom(4).hex()}.part")
+        self._file = open(self._draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600))  # noqa: SIM115
+        self._hasher = xxhash.xxh3_128()
+        self._left = chunk.file_bytes
+        self._checksum = b""
+
+    def write(self, data: bytes) -> None:
+        """Takes the file's bytes in order, from the header to the checksum."""
+        hashed = max(0, self._left - CHECKSUM_BYTES)
+        self._hasher.update(memoryview(data)[:hashed])
+        self._checksum += data[hashed:]
+        self._left -= len(data)
+        self._file.write(data)
+
+    def write_checksum(self) -> None:
+        self.write(self._hasher.digest())
+
+    def commit(self) -> None:
+        self._file.close()
+        if self._checksum != self._hasher.digest():
+            raise DamagedChunk("wrong checksum")
+        self._draft.rename(self._path)
+
+    def discard(self) -> None:
+        with suppress(OSError):
+            self._file.close()
+        self._draft.unlink(missing_ok=True)
+
+
+def cut(source: Path, slot_file: SlotFile, writer: ChunkWriter) -> None:
+    chunk = writer.chunk
+    with source.open("rb", buffering=0) as file:
+        writer.write(chunk.header())
+        for rows in slot_file.read_rows(file.fileno(), chunk.first, chunk.end):
+            writer.write(rows)
+    writer.write_checksum()
+
+
+def assemble(folder: Path, match: Match, layout: Layout, tokens: Tokens, target: Path) -> None:
+    """Makes `target` a slot file for exactly the matched prefix of `tokens`. Every chunk's checksum is verified."""
+    buffer = memoryview(bytearray(max(p.row_bytes for p in layout.planes) * max(map(_rows, match.pieces))))
+    with target.open("r+b", buffering=0) as file:
+        slot_file = write_frame(file.fileno(), layout, tokens[: match.length])
+        for piece in match.pieces:
+            for index, rows in enumerate(_planes(folder, piece, layout, buffer)):
+                slot_file.write_rows(file.fileno(), index, piece.chunk.first, rows)
+
+
+def _rows(piece: Piece) -> int:
+    return piece.chunk.end - piece.chunk.first
+
+
+def _planes(folder: Path, piece: Piece, layout: Layout, buffer: memoryview) -> Iterator[memoryview]:
+    chunk, header = piece.chunk, piece.chunk.header()
+    try:
+        with chunk_path(folder, chunk.name).open("rb", buffering=0) as file:
+            # The header that we expect is hashed, not the file's, so another chunk's file fails the check too.
+            hasher = xxhash.xxh3_128(header)
+            file.seek(len(header))
+            for plane in layout.planes:
+                rows = buffer[: _rows(piece) * plane.row_bytes]
+                if file.readinto(rows) != len(rows):
+                    raise DamagedChunk("the file is cut short", chunk.name)
+                hasher.update(rows)
+                yield rows[: (piece.stop - chunk.first) * plane.row_bytes]
+            if file.read(CHECKSUM_BYTES + 1) != hasher.digest():
+                raise DamagedChunk("wrong checksum", chunk.name)
+    except OSError as error:
+        raise DamagedChunk(str(error.strerror), chunk.name) from error
+
+
+def read_part(folder: Path, chunk: Chunk, offset: int, size: int) -> bytes:
+    size = min(size, chunk.file_bytes - offset)
+    try:
+        with chunk_path(folder, chunk.name).open("rb", buffering=0) as file:
+            data = os.pread(file.fileno(), size, offset)
+    except OSError as error:
+        raise DamagedChunk(str(error.strerror), chunk.name) from error
+    if len(data) != size:
+        raise DamagedChunk("the file is cut short", chunk.name)
+    return data
+
+
+def scan(folder: Path) -> Iterator[tuple[Chunk, float]]:
+    """Each chunk with the time of its last use. Removes unfinished files, and those whose header is wrong."""
+    for path in folder.iterdir():
+        if path.suffix == ".part":
+            path.unlink()
+        elif path.suffix == ".chunk":
+            try:
+                with path.open("rb", buffering=0) as file:
+                    chunk, status = Chunk.from_header(file.read(MAX_HEADER_BYTES)), os.fstat(file.fileno())
+                if path.stem != chunk.name.hex() or status.st_size != chunk.file_bytes:
+                    raise DamagedChunk("wrong name or size")
+            except DamagedChunk:
+                path.unlink()
+            else:
+                yield chunk, status.st_mtime
+
+
+def remove(folder: Path, chunks: list[Chunk]) -> None:
+    for chunk in chunks:
+        with suppress(OSError):
+            chunk_path(folder, chunk.name).unlink()

@@ -1,0 +1,162 @@
+"""A worker's chunk store: the tree and the files kept in step, within a quota.
+
+The tree is only touched on the event loop, and files only in threads.
+"""
+
+import os
+import shutil
+import time
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import structlog
+
+from kvmesh.prefix import Name, Tokens
+from kvmesh.tasks import Notifier, in_thread
+from kvmesh_worker.slot_file import Layout, SlotFile
+from kvmesh_worker.store import files
+from kvmesh_worker.store.chunk import FORMAT, Chunk, DamagedChunk
+from kvmesh_worker.store.tree import ChunkTree, Match
+
+log = structlog.get_logger()
+
+_DISK_BLOCK = 4096
+
+
+def _disk_bytes(chunk: Chunk) -> int:
+    return -(-chunk.file_bytes // _DISK_BLOCK) * _DISK_BLOCK
+
+
+class ChunkStore:
+    def __init__(self, data_dir: Path, changed: Notifier, *, quota: int | None, disk_share: float = 0.25) -> None:
+        """Reads every chunk's header, so call it in a thread. Without a quota it takes a share of the free disk."""
+        self.folder = data_dir / f"chunks-v{FORMAT}"
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        self.tree = ChunkTree()
+        self.used_bytes = 0
+        self.whole_chunks = 0
+        # Whole chunks that came (True) or went (False) since the publisher last took them.
+        self.journal: dict[Name, bool] = {}
+        self._changed = changed
+        self._pins: Counter[Name] = Counter()
+        self._load()
+        free = shutil.disk_usage(self.folder).free
+        self.quota = int((free + self.used_bytes) * disk_share) if quota is None else quota
+        files.remove(self.folder, self._evict(0, float("inf")))
+
+    def _load(self) -> None:
+        waiting: defaultdict[Name, list[tuple[Chunk, float]]] = defaultdict(list)
+        for chunk, used in files.scan(self.folder):
+            waiting[chunk.dependency].append((chunk, used))
+        present = [name for name, found in waiting.items() if any(chunk.namespace == name for chunk, _ in found)]
+        for name in present:
+            for chunk, used in waiting[name]:
+                if self.tree.accepts(chunk):
+                    self._enter(chunk, used)
+                    present.append(chunk.name)
+        found = [chunk for group in waiting.values() for chunk, _ in group]
+        files.remove(self.folder, [chunk for chunk in found if chunk.name not in self.tree.chunks])
+
+    def _enter(self, chunk: Chunk, used: float) -> None:
+        self.tree.add(chunk, used)
+        self.used_bytes += _disk_bytes(chunk)
+        if chunk.whole:
+            self.whole_chunks += 1
+            self.journal[chunk.name] = True
+
+    def _forget(self, name: Name) -> list[Chunk]:
+        chunks = self.tree.remove(name)
+        self.used_bytes -= sum(map(_disk_bytes, chunks))
+        self.whole_chunks -= sum(chunk.whole for chunk in chunks)
+        self.journal.update((chunk.name, False) for chunk in chunks if chunk.whole)
+        return chunks
+
+    def _evict(self, room: int, used_before: float) -> list[Chunk]:
+        evicted = []
+        while self.used_bytes + room > self.quota and (name := self.tree.victim(self._pins, used_before)):
+            evicted += self._forget(name)
+        return evicted
+
+    async def _delete(self, chunks: list[Chunk]) -> None:
+        self._changed.notify()
+        if chunks:
+            await in_thread(files.remove, self.folder, chunks)
+
+    @contextmanager
+    def pinned(self, name: Name) -> Iterator[None]:
+        """Keeps a chunk, and so all that it depends on, from being evicted."""
+        self._pins[name] += 1
+        try:
+            yield
+        finally:
+            self._pins -= Counter([name])
+
+    def match(self, namespace: Name, tokens: Tokens) -> Match:
+        return self.tree.match(namespace, tokens)
+
+    def touch(self, match: Match) -> None:
+        if match.pieces and (name := match.pieces[-1].chunk.name) in self.tree.used:
+            self.tree.used[name] = time.time()
+            with suppress(OSError):
+                os.utime(files.chunk_path(self.folder, name))
+
+    async def drop(self, damage: DamagedChunk) -> None:
+        chunks = self._forget(damage.name)
+        log.warning("dropped a damaged chunk", chunk=damage.name.hex(), reason=str(damage), chunks=len(chunks))
+        await self._delete(chunks)
+
+    async def add(
+        self, chunk: Chunk, fill: Callable[[files.ChunkWriter], Awaitable[None]], *, idle_seconds: float = 0
+    ) -> bool:
+        """Has `fill` write the chunk's file, and says whether the chunk is now stored.
+
+        Only chunks that have been idle for longer than `idle_seconds` make room for it.
+        """
+        if not self.tree.accepts(chunk):
+            return chunk.name in self.tree.chunks
+        size, used = _disk_bytes(chunk), time.time() - idle_seconds
+        if size > self.quota:
+            return False
+        with self.pinned(chunk.dependency):
+            evicted = self._evict(size, used if idle_seconds else float("inf"))
+            if self.used_bytes + size > self.quota:
+                await self._delete(evicted)
+                return False
+            self.used_bytes += size
+            try:
+                await self._delete(evicted)
+                await self._write(chunk, fill, used)
+            finally:
+                self.used_bytes -= size
+        replaced = [name for name in self.tree.replaced_by(chunk) if name not in self._pins]
+        with self.pinned(chunk.name):
+            await self._delete([gone for name in replaced for gone in self._forget(name)])
+        return chunk.name in self.tree.chunks
+
+    async def _write(self, chunk: Chunk, fill: Callable[[files.ChunkWriter], Awaitable[None]], used: float) -> None:
+        writer = files.ChunkWriter(self.folder, chunk)
+        try:
+            await fill(writer)
+            # Meanwhile another writer may have added it, or its dependency may have turned out damaged.
+            if self.tree.accepts(chunk):
+                writer.commit()
+                self._enter(chunk, used)
+        finally:
+            writer.discard()
+
+    async def cut(self, namespace: Name, source: Path, slot_file: SlotFile, prompt_end: int) -> None:
+        """Stores the rows of a slot file that are not here yet, as far as the quota allows."""
+        for chunk in self.tree.plan(namespace, slot_file.tokens, prompt_end, slot_file.layout.token_bytes):
+            if not await self.add(chunk, lambda writer: in_thread(files.cut, source, slot_file, writer)):
+                return
+
+    async def assemble(self, match: Match, layout: Layout, tokens: Tokens, target: Path) -> None:
+        """Raises DamagedChunk after dropping that chunk, so that a new match is shorter."""
+        try:
+            await in_thread(files.assemble, self.folder, match, layout, tokens, target)
+        except DamagedChunk as damage:
+            await self.drop(damage)
+            raise
+        self.touch(match)

@@ -1,0 +1,187 @@
+"""The prefix tree of a store: what matches a prompt, what a save adds, and what goes first. No I/O."""
+
+from bisect import bisect_left, insort
+from collections.abc import Container
+from dataclasses import dataclass, replace
+
+from kvmesh.prefix import CHUNK_TOKENS, Name, Tokens
+from kvmesh_worker.store.chunk import Chunk
+
+# Sharing fewer rows than this is not worth reading a second file for.
+_MIN_SHARED = 8
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The rows of `chunk` from its first up to position `stop`."""
+
+    chunk: Chunk
+    stop: int
+
+
+@dataclass(frozen=True)
+class Match:
+    """The pieces that make up a prefix, in order."""
+
+    pieces: tuple[Piece, ...]
+
+    @property
+    def length(self) -> int:
+        return self.pieces[-1].stop if self.pieces else 0
+
+
+def _order(chunk: Chunk) -> bytes:
+    return chunk.tokens.packed
+
+
+class ChunkTree:
+    """Every chunk's dependency is in the tree, so whatever matches can be assembled."""
+
+    def __init__(self) -> None:
+        # In order of addition, so a chunk comes after those that it depends on.
+        self.chunks: dict[Name, Chunk] = {}
+        self.used: dict[Name, float] = {}
+        self.leaves: set[Name] = set()
+        # Sorted by tokens, which puts a prompt's best match next to where the prompt would go.
+        self._children: dict[Name, list[Chunk]] = {}
+        self._dependents: dict[Name, set[Name]] = {}
+
+    def accepts(self, chunk: Chunk) -> bool:
+        """Whether the chunk is new and fits onto what is here."""
+        if chunk.name in self.chunks:
+            return False
+        if chunk.base:
+            base = self.chunks.get(chunk.base)
+            return (
+                base is not None
+                and (base.namespace, base.parent, base.start) == (chunk.namespace, chunk.parent, chunk.start)
+                and base.tokens.shared_with(chunk.tokens) >= chunk.shared
+            )
+        if parent := self.chunks.get(chunk.parent):
+            return parent.whole and (parent.namespace, parent.end) == (chunk.namespace, chunk.start)
+        return chunk.parent == chunk.namespace and chunk.start == 0
+
+    def add(self, chunk: Chunk, used: float) -> None:
+        self.chunks[chunk.name] = chunk
+        self.used[chunk.name] = used
+        self.leaves.add(chunk.name)
+        self.leaves.discard(chunk.dependency)
+        self._dependents.setdefault(chunk.dependency, set()).add(chunk.name)
+        insort(self._children.setdefault(chunk.parent, []), chunk, key=_order)
+
+    def remove(self, name: Name) -> list[Chunk]:
+        """Removes a chunk with all that depends on it, and returns them, dependents first."""
+        doomed = [name] if name in self.chunks else []
+        for each in doomed:
+            doomed.extend(self._dependents.get(each, ()))
+        return [self._remove_leaf(each) for each in reversed(doomed)]
+
+    def _remove_leaf(self, name: Name) -> Chunk:
+        chunk, used = self.chunks.pop(name), self.used.pop(name)
+        self.leaves.remove(name)
+        siblings = self._children[chunk.parent]
+        del siblings[bisect_left(siblings, _order(chunk), key=_order)]
+        if not siblings:
+            del self._children[chunk.parent]
+        self._dependents[chunk.dependency].remove(name)
+        if not self._dependents[chunk.dependency]:
+            del self._dependents[chunk.dependency]
+        if chunk.dependency in self.chunks:
+            # Only the last chunk of a match is marked as used, so the mark moves up as chunks go.
+            self.used[chunk.dependency] = max(self.used[chunk.dependency], used)
+            if chunk.dependency not in self._dependents:
+                self.leaves.add(chunk.dependency)
+        return chunk
+
+    def children(self, parent: Name) -> list[Chunk]:
+        return self._children.get(parent, [])
+
+    def match(self, namespace: Name, tokens: Tokens) -> Match:
+        """The longest stored prefix, to the token."""
+        pieces: list[Piece] = []
+        parent = namespace
+        for start in range(0, len(tokens), CHUNK_TOKENS):
+            block, siblings = tokens[start : start + CHUNK_TOKENS], self.children(parent)
+            at = bisect_left(siblings, block.packed, key=_order)
+            best: Chunk | None
+            if at < len(siblings) and siblings[at].tokens == block:
+                best, count = siblings[at], len(block)
+            else:
+                best, count = _closest(siblings[max(0, at - 1) : at + 1], block)
+            if not best:
+                break
+            pieces += self._pieces(best, start + count)
+            if count < CHUNK_TOKENS:
+                break
+            parent = best.name
+        return Match(tuple(pieces))
+
+    def _pieces(self, chunk: Chunk, stop: int) -> list[Piece]:
+        pieces = []
+        while True:
+            if chunk.first < stop:
+                pieces.append(Piece(chunk, stop))
+                stop = chunk.first
+            if not chunk.base:
+                return pieces[::-1]
+            chunk = self.chunks[chunk.base]
+
+    def files_of(self, match: Match) -> list[Chunk]:
+        """The chunks that another store needs in order to hold a match, each after its dependency."""
+        needed: dict[Name, Chunk] = {}
+        for piece in match.pieces:
+            chain = [piece.chunk]
+            while chain[-1].base:
+                chain.append(self.chunks[chain[-1].base])
+            needed.update((chunk.name, chunk) for chunk in reversed(chain))
+        return list(needed.values())
+
+    def tokens_to(self, name: Name) -> Tokens:
+        """The whole sequence that ends with this chunk."""
+        blocks = []
+        while chunk := self.chunks.get(name):
+            blocks.append(chunk.tokens.packed)
+            name = chunk.parent
+        return Tokens(b"".join(reversed(blocks)))
+
+    def plan(self, namespace: Name, tokens: Tokens, prompt_end: int, token_bytes: int) -> list[Chunk]:
+        """The chunks to add, in order, so that all of `tokens` is stored."""
+        match = self.match(namespace, tokens)
+        if match.length == len(tokens):
+            return []
+        first = match.length - match.length % CHUNK_TOKENS
+        parent = next((piece.chunk.name for piece in match.pieces if piece.stop == first), namespace)
+        chunks = []
+        for start in range(first, len(tokens), CHUNK_TOKENS):
+            chunks.append(
+                Chunk(namespace, parent, start, tokens[start : start + CHUNK_TOKENS], prompt_end, token_bytes)
+            )
+            parent = chunks[-1].name
+        fork = chunks[0]
+        lasting = [sibling for sibling in self.children(fork.parent) if not self._replaces(fork, sibling)]
+        base, shared = _closest(lasting, fork.tokens)
+        if base and shared >= _MIN_SHARED:
+            chunks[0] = replace(fork, base=self._pieces(base, first + shared)[-1].chunk.name, shared=shared)
+        return chunks
+
+    def replaced_by(self, chunk: Chunk) -> list[Name]:
+        return [tail.name for tail in self.children(chunk.parent) if self._replaces(chunk, tail)]
+
+    def _replaces(self, chunk: Chunk, tail: Chunk) -> bool:
+        """A tail goes when a chunk holds all of it, or continues its prompt: the rest was replayed differently."""
+        if tail.whole or tail.name not in self.leaves or tail.name == chunk.name:
+            return False
+        if chunk.tokens.packed.startswith(tail.tokens.packed):
+            return True
+        prompt = tail.tokens[: max(0, tail.prompt_end - tail.start)]
+        return chunk.prompt_end > tail.prompt_end and chunk.tokens.packed.startswith(prompt.packed)
+
+    def victim(self, pinned: Container[Name], used_before: float) -> Name | None:
+        """The leaf that has been unused for longest."""
+        name = min((name for name in self.leaves if name not in pinned), key=self.used.__getitem__, default=None)
+        return name if name and self.used[name] <= used_before else None
+
+
+def _closest(chunks: list[Chunk], tokens: Tokens) -> tuple[Chunk | None, int]:
+    scored = ((chunk, chunk.tokens.shared_with(tokens)) for chunk in chunks)
+    return max((pair for pair in scored if pair[1]), key=lambda pair: pair[1], default=(None, 0))

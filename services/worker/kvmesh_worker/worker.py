@@ -1,0 +1,163 @@
+"""A worker's life: it keeps an engine running, reports its status, and drains."""
+
+import asyncio
+import itertools
+import os
+import time
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, suppress
+
+import grpc
+import structlog
+
+from kvmesh.errors import SetupError
+from kvmesh.prefix import Name, chunk_names
+from kvmesh.tasks import Background, Notifier, race
+from kvmesh.trust import Trust
+from kvmesh.v1 import worker_pb2 as pb
+from kvmesh.v1.indexer_pb2 import Member
+from kvmesh_worker import decisions
+from kvmesh_worker.archive import Archive
+from kvmesh_worker.engine import Engine, EngineDown, EngineFacts
+from kvmesh_worker.peers import Peers
+from kvmesh_worker.publisher import Publisher
+from kvmesh_worker.slot_cache import SlotCache
+
+log = structlog.get_logger()
+
+_LONGEST_BACKOFF = 30
+
+
+class Worker:
+    def __init__(
+        self, member: Member, archive: Archive, changed: Notifier, indexer: grpc.aio.Channel, trust: Trust, grace: float
+    ) -> None:
+        self.member = member
+        self.archive = archive
+        self.changed = changed
+        self.grace_seconds = grace
+        self.publisher = Publisher(member, indexer, trust, archive.store, self._names_in_slots)
+        self.peers = Peers(member, trust, archive.store, self.publisher)
+        self.requests = Background()
+        # None while no engine runs; the store is served to peers all the same.
+        self.cache: SlotCache | None = None
+        self.stopping = False
+        self._facts: EngineFacts | None = None
+        self._draining: asyncio.Task[None] | None = None
+        self._sequence = itertools.count(1)
+
+    @property
+    def state(self) -> pb.State.ValueType:
+        if self._draining:
+            return pb.STATE_DRAINED if self._draining.done() else pb.STATE_DRAINING
+        return pb.STATE_READY if self.cache else pb.STATE_STARTING
+
+    def status(self) -> pb.Status:
+        store, facts, cache = self.archive.store, self._facts, self.cache
+        status = pb.Status(worker=self.member, sequence=next(self._sequence), state=self.state, pid=os.getpid())
+        status.store_bytes, status.store_quota_bytes = store.used_bytes, store.quota
+        if facts:
+            status.model, status.namespace, status.renderer = facts.model, facts.namespace, facts.renderer
+            status.context = facts.context
+        if cache:
+            rates = cache.meter.rates
+            status.engine_pid = cache.engine.facts.pid
+            status.rates.CopyFrom(rates.to_message())
+            status.queued = len(cache.queue) + cache.sharing
+            status.wait_seconds, status.service_seconds = cache.wait_seconds(), cache.meter.service.seconds
+            status.backlog_seconds = sum(job.prompt_seconds(rates) for job in cache.jobs)
+            for slot in cache.slots:
+                displace = decisions.displace_seconds(slot.held, rates)
+                status.slots.add(
+                    busy=bool(slot.job), tokens=slot.held.length, displace_seconds=displace, turn=slot.held.turn
+                )
+        return status
+
+    def _names_in_slots(self) -> tuple[set[Name], set[Name]]:
+        if not self.cache:
+            return set(), set()
+        resident = {name for slot in self.cache.slots for name in chunk_names(slot.held.namespace, slot.held.tokens)}
+        return resident, {name for job in self.cache.jobs for name in chunk_names(job.namespace, job.prompt)}
+
+    async def supervise(self, start_engine: Callable[[], AbstractAsyncContextManager[Engine]]) -> None:
+        """Runs engines one after another. Raises SetupError only if the first cannot start."""
+        backoff = 0.0
+        while True:
+            started = time.monotonic()
+            try:
+                async with start_engine() as engine:
+                    await self._run(engine)
+            except (SetupError, OSError) as error:
+                if not self._facts:
+                    raise
+                log.error("the engine cannot start again", reason=str(error))
+            backoff = 0 if time.monotonic() - started > 2 * _LONGEST_BACKOFF else backoff
+            await asyncio.sleep(backoff)
+            backoff = min(_LONGEST_BACKOFF, 2 * backoff or 0.25)
+
+    async def _run(self, engine: Engine) -> None:
+        async def watch() -> None:
+            log.error("restarting the engine", reason=await engine.failed())
+
+        self._facts = facts = engine.facts
+        self.cache = cache = SlotCache(engine, self.archive, self.changed)
+        cache.queue.open = not self._draining
+        log.info("engine ready", model=facts.model, slots=facts.slots, context=facts.context, engine_pid=facts.pid)
+        self.changed.notify()
+        try:
+            await race(watch(), cache.keep_saving())
+        finally:
+            self.cache = None
+            cache.queue.close()
+            self.changed.notify()
+
+    async def drain(self) -> None:
+        """Returns when the worker is drained or has been resumed."""
+        if not self._draining:
+            self._draining = asyncio.create_task(self._drain())
+            self._draining.add_done_callback(lambda _: self.changed.notify())
+            if self.cache:
+                self.cache.queue.close()
+            self.changed.notify()
+        await asyncio.wait([self._draining])
+
+    async def _drain(self) -> None:
+        deadline = asyncio.get_running_loop().time() + self.grace_seconds
+        await self.requests.join()
+        if not self.stopping:
+            deadline = asyncio.get_running_loop().time() + self.grace_seconds
+        await self._save_slots()
+        await self.archive.flush()
+        with suppress(TimeoutError):
+            async with asyncio.timeout_at(deadline):
+                with suppress(grpc.aio.AioRpcError):
+                    await self.publisher.publish()
+                if self._facts and self.publisher.peers:
+                    # When the whole fleet stops, this lets the peers get their own signal and decline.
+                    await asyncio.sleep(0.3 if self.stopping else 0)
+                    await self.peers.hand_over(self._facts.namespace)
+
+    async def _save_slots(self) -> None:
+        if cache := self.cache:
+            with suppress(EngineDown):
+                for slot in cache.slots:
+                    await cache.save(slot)
+
+    def resume(self) -> None:
+        if self._draining:
+            self._draining.cancel()
+        self._draining = None
+        if self.cache:
+            self.cache.queue.open = True
+        self.changed.notify()
+
+    async def stop(self) -> None:
+        """Drains, but ends the requests that have not finished in half the grace period, to leave time for saving."""
+
+        async def end_requests() -> None:
+            await asyncio.sleep(self.grace_seconds / 2)
+            await self.requests.cancel()
+            await asyncio.Event().wait()
+
+        self.stopping = True
+        await race(self.drain(), end_requests())

@@ -1,0 +1,83 @@
+"""Child processes that cannot outlive their parent, on Linux and macOS, even if it gets SIGKILL."""
+
+import asyncio
+import os
+import signal
+import subprocess
+from collections import deque
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from kvmesh.errors import SetupError
+
+# The shell leaves a watcher in the child's process group and then becomes the child. The watcher blocks on a pipe
+# that only the parent holds open. When that closes, the group gets two seconds to stop and is then killed.
+_WATCHER = """trap '' TERM; read _; kill -TERM 0; i=0
+while [ $i -lt 20 ] && kill -0 "$1"; do sleep 0.1; i=$((i + 1)); done; kill -KILL 0"""
+_TETHER = 'exec 3<&0 </dev/null; /bin/sh -c "$1" tether $$ <&3 >/dev/null 2>&1 & shift; exec "$@" 3<&-'
+_LOG_LINES = 20
+
+
+class Child:
+    def __init__(self, process: asyncio.subprocess.Process, lifeline: int) -> None:
+        self.pid = process.pid
+        self._process = process
+        self._lines: deque[bytes] = deque(maxlen=_LOG_LINES)
+        self._ended = asyncio.create_task(self._reap(lifeline))
+
+    @classmethod
+    async def start(
+        cls, command: Sequence[str], *, env: Mapping[str, str] | None = None, capture: bool = False
+    ) -> "Child":
+        """With `capture` the output is kept for `last_output`; otherwise it goes where the parent's does."""
+        watched, lifeline = os.pipe()
+        try:
+            process = await asyncio.create_subprocess_exec(
+                *("/bin/sh", "-c", _TETHER, "kvmesh", _WATCHER, *command),
+                stdin=watched,
+                stdout=subprocess.PIPE if capture else None,
+                stderr=subprocess.STDOUT if capture else None,
+                env=env,
+                start_new_session=True,
+            )
+        except OSError as error:
+            os.close(lifeline)
+            raise SetupError(f"cannot start {command[0]}: {error.strerror}") from error
+        finally:
+            os.close(watched)
+        return cls(process, lifeline)
+
+    async def _reap(self, lifeline: int) -> int:
+        reading = asyncio.create_task(self._read_output())
+        try:
+            return await self._process.wait()
+        finally:
+            with suppress(ProcessLookupError, PermissionError):
+                os.killpg(self.pid, signal.SIGKILL)
+            os.close(lifeline)
+            await reading
+
+    async def _read_output(self) -> None:
+        unfinished = b""
+        while self._process.stdout and (data := await self._process.stdout.read(1 << 16)):
+            *lines, unfinished = (unfinished[-4096:] + data).split(b"\n")
+            self._lines.extend(line[:4096] for line in lines)
+        self._lines.append(unfinished)
+
+    @property
+    def running(self) -> bool:
+        return self._process.returncode is None
+
+    def last_output(self) -> str:
+        return b"\n".join(self._lines).decode(errors="replace").strip()
+
+    async def wait(self) -> int:
+        return await asyncio.shield(self._ended)
+
+    async def stop(self, grace: float) -> None:
+        """SIGTERM, then SIGKILL after `grace` seconds."""
+        with suppress(ProcessLookupError):
+            self._process.terminate()
+            await asyncio.wait([self._ended], timeout=grace)
+            self._process.kill()
+        await self.wait()

@@ -1,0 +1,3 @@
+from kvmesh_cli.main import main
+
+main()

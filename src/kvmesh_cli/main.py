@@ -1,0 +1,247 @@
+"""The commands. Each imports its service when it runs, so that `--help` and the other commands start quickly."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+import uvloop
+from platformdirs import user_data_path
+
+from kvmesh.errors import SetupError
+from kvmesh.logs import configure_logs
+from kvmesh.trust import ensure_secret, is_loopback, read_secret
+from kvmesh_cli import options as o
+from kvmesh_cli.options import option
+
+app = typer.Typer(
+    help="One durable prompt cache for any number of llama.cpp servers.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+
+@app.command()
+def up(
+    engine_flags: o.EngineFlags = None,
+    model: o.Model = None,
+    alias: o.Alias = None,
+    host: o.Host = o.LOOPBACK,
+    port: o.HttpPort = o.HTTP_PORT,
+    grpc_port: o.GrpcPort = None,
+    workers: Annotated[int, option("workers", "Engines to run, each with its own store.", min=1)] = 1,
+    slots: o.Slots = None,
+    ctx: o.Context = None,
+    threads: o.Threads = None,
+    data_dir: Annotated[
+        Path | None, o.path_option("data-dir", "Where the cache is kept.", "DIR", show_default="your data folder")
+    ] = None,
+    cache_size: o.CacheSize = None,
+    staging_size: o.StagingSize = None,
+    redis: Annotated[str | None, option("redis", "Use this running Redis or Valkey.", metavar="URL")] = None,
+    redis_server: Annotated[
+        str | None, option("redis-server", "The program for a private Redis.", show_default="on PATH, or installed")
+    ] = None,
+    llama_server: o.LlamaServer = None,
+    fleet_host: Annotated[
+        str | None, option("fleet-host", "Let other machines join, at this address of this one.")
+    ] = None,
+    indexer_port: Annotated[
+        int | None,
+        o.port_option("indexer-port", "The indexer's port.", show_default="50051 with --fleet-host, else any"),
+    ] = None,
+    queue_limit: o.QueueLimit = o.QUEUE_LIMIT,
+    queue_timeout: o.QueueTimeout = o.QUEUE_SECONDS,
+    grace: o.Grace = o.GRACE_SECONDS,
+    log_level: o.LogLevel = o.Level.INFO,
+) -> None:
+    """Run everything on this machine: Redis, the indexer, the workers and the router."""
+    from kvmesh.folders import data_folder
+    from kvmesh.rpc import check_port
+    from kvmesh_cli import engine_setup
+    from kvmesh_cli.provision import programs
+    from kvmesh_cli.up import ChildFailed, UpSettings, run
+
+    configure_logs("up", log_level)
+    engine = engine_setup.EngineOptions(model, alias, llama_server, slots, ctx, threads, o.engine_flags(engine_flags))
+    grpc_port = o.grpc_port(port, grpc_port)
+    check_port(host, port, "--port")
+    check_port(host, grpc_port, "--grpc-port")
+    if fleet_host:
+        o.check_reachable(fleet_host, "--fleet-host")
+    with data_folder(data_dir or user_data_path("kvmesh")) as folder:
+        launch, plan = engine_setup.prepare(engine, workers)
+        settings = UpSettings(
+            launch=launch,
+            plan=plan,
+            workers=workers,
+            data_dir=folder,
+            host=host,
+            port=port,
+            grpc_port=grpc_port,
+            fleet_host=fleet_host,
+            indexer_port=indexer_port,
+            redis=redis or programs.redis_server(redis_server),
+            cache_bytes=cache_size,
+            staging_bytes=staging_size,
+            queue_limit=queue_limit,
+            queue_seconds=queue_timeout,
+            grace_seconds=grace,
+            log_level=log_level,
+        )
+        try:
+            uvloop.run(run(settings))
+        except ChildFailed:
+            raise typer.Exit(1) from None
+
+
+@app.command()
+def router(
+    host: o.Host = o.LOOPBACK,
+    port: o.HttpPort = o.HTTP_PORT,
+    grpc_port: o.GrpcPort = None,
+    indexer: o.Indexer = o.INDEXER,
+    workers: Annotated[int, option("workers", "Workers that must start before /health turns 200.", min=1)] = 1,
+    queue_timeout: o.QueueTimeout = o.QUEUE_SECONDS,
+    grace: o.Grace = o.GRACE_SECONDS,
+    token: o.Token = None,
+    token_file: o.TokenFile = None,
+    tls_cert: o.TlsCert = None,
+    tls_key: o.TlsKey = None,
+    tls_ca: o.TlsCa = None,
+    log_level: o.LogLevel = o.Level.INFO,
+) -> None:
+    """Run a router: the OpenAI API in front of the workers."""
+    from kvmesh_router.process import RouterSettings, run
+
+    configure_logs("router", log_level)
+    trust = o.trust(token, token_file, tls_cert, tls_key, tls_ca)
+    uvloop.run(
+        run(RouterSettings(host, port, o.grpc_port(port, grpc_port), indexer, trust, workers, queue_timeout, grace))
+    )
+
+
+@app.command()
+def indexer(
+    host: o.Host = o.LOOPBACK,
+    port: Annotated[int, o.port_option("port", "The gRPC port.")] = o.INDEXER_PORT,
+    redis: Annotated[
+        str, option("redis", "Redis or Valkey, or any node of a cluster.", metavar="URL")
+    ] = "redis://127.0.0.1:6379",
+    redis_password_file: Annotated[Path | None, o.path_option("redis-password-file", "Holds its password.")] = None,
+    token: o.Token = None,
+    token_file: o.TokenFile = None,
+    tls_cert: o.TlsCert = None,
+    tls_key: o.TlsKey = None,
+    log_level: o.LogLevel = o.Level.INFO,
+) -> None:
+    """Run an indexer: it knows which worker holds which prefix."""
+    from kvmesh_indexer.service import IndexerSettings, run
+
+    configure_logs("indexer", log_level)
+    password = read_secret(redis_password_file) if redis_password_file else None
+    uvloop.run(run(IndexerSettings(host, port, o.trust(token, token_file, tls_cert, tls_key, None), redis, password)))
+
+
+@app.command()
+def worker(
+    engine_flags: o.EngineFlags = None,
+    model: o.Model = None,
+    alias: o.Alias = None,
+    indexer: o.Indexer = o.INDEXER,
+    advertise: Annotated[
+        str | None,
+        option("advertise", "Where routers and other workers reach it.", parser=o.parse_address, metavar="HOST:PORT"),
+    ] = None,
+    host: Annotated[
+        str | None, option("host", "The address to listen on.", show_default="all with --advertise, else 127.0.0.1")
+    ] = None,
+    port: Annotated[
+        int | None, o.port_option("port", "The gRPC port.", show_default="that of --advertise, else any")
+    ] = None,
+    workers: Annotated[int, option("workers", "Workers that share this machine, for the default sizes.", min=1)] = 1,
+    slots: o.Slots = None,
+    ctx: o.Context = None,
+    threads: o.Threads = None,
+    data_dir: Annotated[
+        Path | None, o.path_option("data-dir", "This worker's own folder.", "DIR", show_default="in your data folder")
+    ] = None,
+    cache_size: o.CacheSize = None,
+    staging_size: o.StagingSize = None,
+    llama_server: o.LlamaServer = None,
+    queue_limit: o.QueueLimit = o.QUEUE_LIMIT,
+    queue_timeout: o.QueueTimeout = o.QUEUE_SECONDS,
+    grace: o.Grace = o.GRACE_SECONDS,
+    token: o.Token = None,
+    token_file: o.TokenFile = None,
+    tls_cert: o.TlsCert = None,
+    tls_key: o.TlsKey = None,
+    tls_ca: o.TlsCa = None,
+    log_level: o.LogLevel = o.Level.INFO,
+) -> None:
+    """Run a worker: one llama-server with its chunk store."""
+    from kvmesh_cli import engine_setup
+    from kvmesh_worker.process import WorkerSettings, run
+
+    configure_logs("worker", log_level)
+    trust = o.trust(token, token_file, tls_cert, tls_key, tls_ca)
+    public_host, _, public_port = advertise.rpartition(":") if advertise else (host or o.LOOPBACK, "", "0")
+    o.check_reachable(public_host, "--advertise")
+    everywhere = "::" if public_host.startswith("[") else "0.0.0.0"
+    host = host or (public_host.strip("[]") if is_loopback(public_host) else everywhere)
+    trust.check_listen(host)
+    engine = engine_setup.EngineOptions(model, alias, llama_server, slots, ctx, threads, o.engine_flags(engine_flags))
+    launch, plan = engine_setup.prepare(engine, workers)
+    settings = WorkerSettings(
+        launch=launch,
+        data_dir=data_dir or user_data_path("kvmesh") / "worker",
+        host=host,
+        port=port or int(public_port),
+        advertise=advertise,
+        indexer=indexer,
+        trust=trust,
+        neighbours=workers,
+        cache_bytes=cache_size,
+        staging_bytes=plan.staging_bytes if staging_size is None else staging_size,
+        queue_limit=queue_limit,
+        queue_seconds=queue_timeout,
+        grace_seconds=grace,
+    )
+    uvloop.run(run(settings))
+
+
+@app.command()
+def health(
+    address: Annotated[str, typer.Argument(parser=o.parse_address, metavar="HOST:PORT", help="Its gRPC address.")],
+    tls_ca: o.TlsCa = None,
+) -> None:
+    """Exit with 0 if a router, indexer or worker can serve, else with 1."""
+    from kvmesh import rpc
+
+    async def check() -> bool:
+        async with rpc.open_channel(address, o.trust(None, None, None, None, tls_ca)) as channel:
+            return await rpc.is_serving(channel)
+
+    if not uvloop.run(check()):
+        raise SetupError(f"{address} is not serving")
+
+
+@app.command()
+def secret(files: Annotated[list[Path], typer.Argument(metavar="FILE...")]) -> None:
+    """Write a random token or password into each file that does not exist yet."""
+    for file in files:
+        ensure_secret(file.expanduser())
+
+
+def main() -> None:
+    # gRPC's own log lines repeat, less clearly, what we report.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    # We start children only by exec, for which gRPC need not stop its threads.
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    try:
+        app(prog_name="kvmesh")
+    except (SetupError, OSError) as error:
+        sys.exit(f"kvmesh: {error}")

@@ -1,0 +1,129 @@
+"""The options that commands share, and how their values are read. Each is also KVMESH_<NAME> in the environment."""
+
+import os
+import re
+import shlex
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from kvmesh.errors import SetupError
+from kvmesh.trust import Trust, read_secret
+
+
+def option(name: str, help: str, **settings: Any) -> Any:
+    return typer.Option(f"--{name}", envvar=f"KVMESH_{name.upper().replace('-', '_')}", help=help, **settings)
+
+
+def parse_size(text: str) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", str(text).strip().lower())
+    if not found:
+        raise typer.BadParameter(f"{text!r} is not a size such as 500MB, 20GB or 1.5TiB")
+    number, unit, binary = found.groups()
+    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(unit or " "))
+
+
+def parse_path(text: str) -> Path:
+    return Path(text).expanduser().absolute()
+
+
+def parse_address(text: str) -> str:
+    found = re.fullmatch(r"(?:\w+://)?([^/\s]+:(\d{1,5}))/?", text.strip())
+    if not found or not 0 < int(found[2]) < 65536:
+        raise typer.BadParameter(f"{text!r} is not HOST:PORT")
+    return found[1]
+
+
+def path_option(name: str, help: str, metavar: str = "FILE", **settings: Any) -> Any:
+    return option(name, help, parser=parse_path, metavar=metavar, **settings)
+
+
+def port_option(name: str, help: str, **settings: Any) -> Any:
+    return option(name, help, min=1, max=65535, metavar="PORT", **settings)
+
+
+class Level(StrEnum):
+    DEBUG = "debug"
+    INFO = "info"
+    WARNING = "warning"
+    ERROR = "error"
+
+
+Model = Annotated[
+    str | None,
+    option("model", "A GGUF file, a folder, or OWNER/NAME[:QUANT] on Hugging Face.", show_default="a demonstration"),
+]
+Alias = Annotated[str | None, option("alias", "The model's name in the API.", show_default="its own")]
+Slots = Annotated[int | None, option("slots", "Requests that an engine runs at once.", min=1, show_default="what fits")]
+Context = Annotated[int | None, option("ctx", "Tokens a slot.", min=1, show_default="what fits")]
+Threads = Annotated[int | None, option("threads", "Threads an engine.", min=1, show_default="its share of the cores")]
+LlamaServer = Annotated[str | None, option("llama-server", "The engine.", show_default="on PATH, or installed")]
+CacheSize = Annotated[
+    int | None,
+    option(
+        "cache-size", "Disk for chunks.", parser=parse_size, metavar="SIZE", show_default="a quarter of what is free"
+    ),
+]
+StagingSize = Annotated[
+    int | None,
+    option(
+        "staging-size",
+        "Memory for a worker's slot files; larger ones go to disk.",
+        parser=parse_size,
+        metavar="SIZE",
+        show_default="a third of what the engine leaves",
+    ),
+]
+EngineFlags = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[-- ENGINE_FLAGS...]", help="Passed to llama-server; also KVMESH_ENGINE_FLAGS."),
+]
+Host = Annotated[str, option("host", "The address to listen on.")]
+HttpPort = Annotated[int, port_option("port", "The HTTP port.")]
+GrpcPort = Annotated[int | None, port_option("grpc-port", "The router's gRPC port.", show_default="the next one")]
+Indexer = Annotated[str, option("indexer", "The indexer's address.", parser=parse_address, metavar="HOST:PORT")]
+QueueLimit = Annotated[int, option("queue-limit", "Requests that may wait at one worker.", min=0)]
+QueueTimeout = Annotated[float, option("queue-timeout", "Seconds that a request may wait for a slot.", min=0)]
+Grace = Annotated[float, option("grace", "Seconds for finishing requests and handing the cache over.", min=0)]
+LogLevel = Annotated[Level, option("log-level", "The least that is logged.", case_sensitive=False)]
+Token = Annotated[str | None, option("token", "The fleet's shared secret; better given in the environment.")]
+TokenFile = Annotated[Path | None, path_option("token-file", "A file that holds the token.")]
+TlsCert = Annotated[Path | None, path_option("tls-cert", "Serve TLS with this PEM certificate, and use TLS to call.")]
+TlsKey = Annotated[Path | None, path_option("tls-key", "The certificate's private key.")]
+TlsCa = Annotated[Path | None, path_option("tls-ca", "The authority that signed the other services' certificates.")]
+
+LOOPBACK = "127.0.0.1"
+HTTP_PORT = 8081
+INDEXER_PORT = 50051
+INDEXER = f"{LOOPBACK}:{INDEXER_PORT}"
+QUEUE_LIMIT = 256
+QUEUE_SECONDS = 300
+GRACE_SECONDS = 60
+
+
+def trust(token: str | None, file: Path | None, cert: Path | None, key: Path | None, ca: Path | None) -> Trust:
+    return Trust((token or "").strip() or (read_secret(file) if file else ""), cert, key, ca)
+
+
+def grpc_port(http_port: int, given: int | None) -> int:
+    port = given or http_port + 1
+    if port == http_port or port > 65535:
+        raise SetupError(f"the router cannot use port {port} for gRPC: choose another --grpc-port")
+    return port
+
+
+def check_reachable(host: str, option: str) -> None:
+    if host.strip("[]") in ("0.0.0.0", "::"):
+        raise SetupError(f"other services cannot call {host}: give this machine's own address with {option}")
+
+
+def engine_flags(given: list[str] | None) -> list[str]:
+    try:
+        words = given or shlex.split(os.environ.get("KVMESH_ENGINE_FLAGS", ""))
+    except ValueError as error:
+        raise SetupError(f"KVMESH_ENGINE_FLAGS cannot be read: {error}") from None
+    if words and not words[0].startswith("-"):
+        raise SetupError(f"unexpected argument {words[0]!r}: a model goes after --model, and engine flags after --")
+    return words

@@ -1,0 +1,189 @@
+"""`kvmesh up`: Redis, the indexer, the workers and the router as children of one process."""
+
+import asyncio
+import os
+import sys
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import structlog
+from rich.filesize import decimal
+
+from kvmesh import rpc
+from kvmesh.child import Child
+from kvmesh.errors import SetupError
+from kvmesh.folders import scratch_folder
+from kvmesh.tasks import race, stop_signal
+from kvmesh.trust import Trust, ensure_secret, is_loopback
+from kvmesh_cli.options import INDEXER_PORT, LOOPBACK
+from kvmesh_indexer.service import reach_redis
+from kvmesh_worker.llama.flags import Launch
+from kvmesh_worker.sizing.plan import Plan
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class UpSettings:
+    launch: Launch
+    plan: Plan
+    workers: int
+    data_dir: Path
+    host: str
+    port: int
+    grpc_port: int
+    # Where other machines reach the indexer and the workers, if they may.
+    fleet_host: str | None
+    indexer_port: int | None
+    # A running Redis's URL, or the program for a private one.
+    redis: str | Path = field(repr=False)
+    cache_bytes: int | None
+    staging_bytes: int | None
+    queue_limit: int
+    queue_seconds: float
+    grace_seconds: float
+    log_level: str
+
+
+class ChildFailed(Exception):
+    """A service could not start, and has said why."""
+
+
+@dataclass
+class _Service:
+    name: str
+    command: Sequence[str]
+    environment: Mapping[str, str] | None = None
+    # Our own services log for themselves; another program's output is shown only when it fails.
+    foreign: bool = False
+    child: Child | None = None
+
+    async def keep_running(self, ready: asyncio.Event) -> None:
+        """Until the fleet is `ready`, a failure ends it."""
+        backoff = 0.1
+        while True:
+            started = time.monotonic()
+            self.child = await Child.start(self.command, env=self.environment, capture=self.foreign)
+            status, output = await self.child.wait(), self.child.last_output()
+            if not ready.is_set():
+                if status == 1 and not self.foreign:
+                    raise ChildFailed
+                raise SetupError(f"{self.name} exited with status {status}\n{output}".strip())
+            log.error("restarting a service", name=self.name, status=status, output=output)
+            backoff = 0.1 if time.monotonic() - started > 60 else min(30, 2 * backoff)
+            await asyncio.sleep(backoff)
+
+    async def stop(self, grace: float) -> None:
+        if self.child:
+            await self.child.stop(grace)
+
+
+def _stages(settings: UpSettings, scratch: Path, token: str, indexer: tuple[str, int]) -> list[list[_Service]]:
+    """The services, in the order in which they are stopped."""
+    # Children get every option on their command line. Secrets go in the environment, which others cannot read.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("KVMESH_")}
+    environment |= {"KVMESH_TOKEN": token, "KVMESH_LOG_LEVEL": settings.log_level}
+
+    def service(name: str, options: Mapping[str, object], *rest: str, **variables: str) -> _Service:
+        flags = [f"--{flag}={value}" for flag, value in options.items() if value is not None]
+        return _Service(name, [sys.executable, "-P", "-m", "kvmesh_cli", name, *flags, *rest], environment | variables)
+
+    launch, count = settings.launch, settings.workers
+    common = {
+        "indexer": rpc.join_address(*indexer),
+        "queue-timeout": settings.queue_seconds,
+        "grace": settings.grace_seconds,
+    }
+    router = {**common, "host": settings.host, "port": settings.port, "grpc-port": settings.grpc_port, "workers": count}
+    worker = {
+        **common,
+        "host": indexer[0],
+        "workers": count,
+        "model": launch.model,
+        "alias": launch.alias,
+        "llama-server": launch.program,
+        "slots": launch.slots,
+        "ctx": launch.context,
+        "threads": launch.threads,
+        "cache-size": settings.cache_bytes and settings.cache_bytes // count,
+        "staging-size": settings.plan.staging_bytes if settings.staging_bytes is None else settings.staging_bytes,
+        "queue-limit": settings.queue_limit,
+    }
+    folders = (settings.data_dir / "workers" / str(number) for number in range(count))
+    workers = [service("worker", {**worker, "data-dir": folder}, "--", *launch.user.words) for folder in folders]
+    url, redis = settings.redis, []
+    if isinstance(url, Path):
+        (folder := settings.data_dir / "redis").mkdir(mode=0o700, exist_ok=True)
+        words = (
+            url,
+            "--port",
+            0,
+            "--unixsocket",
+            scratch / "redis.sock",
+            "--dir",
+            folder,
+            "--appendonly",
+            "yes",
+            "--save",
+            "",
+        )
+        url, redis = f"unix://{scratch / 'redis.sock'}", [_Service("redis-server", list(map(str, words)), foreign=True)]
+    index = service("indexer", {"host": indexer[0], "port": indexer[1]}, KVMESH_REDIS=url)
+    return [[service("router", router)], workers, [index], redis]
+
+
+def _banner(settings: UpSettings, address: str, indexer: str) -> str:
+    url = f"http://{address}"
+    lines = [
+        f"kvmesh serves {settings.launch.alias} at {url}/v1. Try:",
+        f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\",
+        """    -d '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 40}'""",
+    ]
+    if not is_loopback(settings.host):
+        lines.append(f"Anyone who can reach port {settings.port} of this machine can use it: there is no key.")
+    if settings.fleet_host:
+        lines += [
+            f"To add a machine, copy {settings.data_dir / 'token'} there and run:",
+            f"  kvmesh worker --indexer {indexer} --advertise ITS_ADDRESS:50052 --token-file token --model ...",
+        ]
+    return "\n".join(lines)
+
+
+async def run(settings: UpSettings) -> None:
+    plan, stop, ready = settings.plan, stop_signal(), asyncio.Event()
+    if isinstance(settings.redis, str):
+        await (await reach_redis(settings.redis)).aclose()
+    fleet_host = settings.fleet_host or LOOPBACK
+    indexer_port = settings.indexer_port or (INDEXER_PORT if settings.fleet_host else 0)
+    indexer = fleet_host, rpc.check_port(fleet_host, indexer_port, "--indexer-port")
+    print(
+        f"Starting {settings.launch.alias} with --workers {settings.workers} --slots {plan.slots} --ctx {plan.context} "
+        f"--threads {plan.threads} ({decimal(plan.kv_bytes)} of KV cache a worker). Data: {settings.data_dir}",
+        flush=True,
+    )
+
+    async def announce() -> None:
+        host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(settings.host, settings.host)
+        async with rpc.open_channel(rpc.join_address(host, settings.grpc_port), Trust()) as router:
+            while not await rpc.is_serving(router):
+                await asyncio.sleep(0.05)
+        ready.set()
+        print(_banner(settings, rpc.join_address(host, settings.port), rpc.join_address(*indexer)), flush=True)
+        await asyncio.Event().wait()
+
+    with scratch_folder() as scratch:
+        stages = _stages(settings, scratch, ensure_secret(settings.data_dir / "token"), indexer)
+
+        async def stop_in_order(grace: float) -> None:
+            for stage in stages:
+                await asyncio.gather(*(service.stop(grace) for service in stage))
+
+        try:
+            await race(stop.wait(), announce(), *(each.keep_running(ready) for stage in stages for each in stage))
+        finally:
+            # A second Ctrl-C does not wait for requests and saves.
+            stop.clear()
+            await race(stop.wait(), stop_in_order(settings.grace_seconds + 30))
+            await stop_in_order(0)
