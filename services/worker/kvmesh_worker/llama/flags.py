@@ -128,7 +128,7 @@ class Launch:
     user: UserFlags
 
     def command(self, socket: Path, slot_dir: Path, *, checkpoints: bool) -> list[str]:
-        """The user's flags come after ours, so they win. Defaults that we depend on are stated, over any config file."""
+        """The user's flags come after ours, so they win. What we depend on is stated, over any config file."""
         words = (
             *(self.program, "--model", self.model, "--alias", self.alias, "--threads", self.threads),
             *("--parallel", self.slots, "--ctx-size", self.slots * self.context, "--no-kv-unified"),
