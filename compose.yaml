@@ -1,0 +1,3 @@
+name: kvmesh
+include:
+  - deploy/compose.yaml
