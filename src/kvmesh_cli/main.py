@@ -14,6 +14,7 @@ from kvmesh.logs import configure_logs
 from kvmesh.trust import ensure_secret, is_loopback, read_secret
 from kvmesh_cli import options as o
 from kvmesh_cli.options import option
+from kvmesh_cli.sizing import commands as sizing
 
 app = typer.Typer(
     help="One durable prompt cache for any number of llama.cpp servers.",
@@ -32,6 +33,7 @@ def up(
     host: o.Host = o.LOOPBACK,
     port: o.HttpPort = o.HTTP_PORT,
     grpc_port: o.GrpcPort = None,
+    allowed_host: o.AllowedHosts = None,
     workers: Annotated[int, option("workers", "Engines to run, each with its own store.", min=1)] = 1,
     slots: o.Slots = None,
     ctx: o.Context = None,
@@ -63,7 +65,7 @@ def up(
     from kvmesh.rpc import check_port
     from kvmesh_cli import engine_setup
     from kvmesh_cli.provision import programs
-    from kvmesh_cli.up import ChildFailed, UpSettings, run
+    from kvmesh_cli.up import UpSettings, run
 
     configure_logs("up", log_level)
     engine = engine_setup.EngineOptions(model, alias, llama_server, slots, ctx, threads, o.engine_flags(engine_flags))
@@ -82,6 +84,7 @@ def up(
             host=host,
             port=port,
             grpc_port=grpc_port,
+            allowed_hosts=tuple(allowed_host or ()),
             fleet_host=fleet_host,
             indexer_port=indexer_port,
             redis=redis or programs.redis_server(redis_server),
@@ -92,10 +95,7 @@ def up(
             grace_seconds=grace,
             log_level=log_level,
         )
-        try:
-            uvloop.run(run(settings))
-        except ChildFailed:
-            raise typer.Exit(1) from None
+        uvloop.run(run(settings))
 
 
 @app.command()
@@ -103,6 +103,7 @@ def router(
     host: o.Host = o.LOOPBACK,
     port: o.HttpPort = o.HTTP_PORT,
     grpc_port: o.GrpcPort = None,
+    allowed_host: o.AllowedHosts = None,
     indexer: o.Indexer = o.INDEXER,
     workers: Annotated[int, option("workers", "Workers that must start before /health turns 200.", min=1)] = 1,
     queue_timeout: o.QueueTimeout = o.QUEUE_SECONDS,
@@ -119,9 +120,8 @@ def router(
 
     configure_logs("router", log_level)
     trust = o.trust(token, token_file, tls_cert, tls_key, tls_ca)
-    uvloop.run(
-        run(RouterSettings(host, port, o.grpc_port(port, grpc_port), indexer, trust, workers, queue_timeout, grace))
-    )
+    ports, names = (port, o.grpc_port(port, grpc_port)), tuple(allowed_host or ())
+    uvloop.run(run(RouterSettings(host, *ports, names, indexer, trust, workers, queue_timeout, grace)))
 
 
 @app.command()
@@ -213,6 +213,10 @@ def worker(
     uvloop.run(run(settings))
 
 
+app.command()(sizing.plan)
+app.command()(sizing.probe)
+
+
 @app.command()
 def health(
     address: Annotated[str, typer.Argument(parser=o.parse_address, metavar="HOST:PORT", help="Its gRPC address.")],
@@ -244,4 +248,7 @@ def main() -> None:
     try:
         app(prog_name="kvmesh")
     except (SetupError, OSError) as error:
+        if failure_file := os.environ.get(o.FAILURE_FILE):
+            Path(failure_file).write_text(str(error))
+            sys.exit(1)
         sys.exit(f"kvmesh: {error}")

@@ -83,6 +83,10 @@ EngineFlags = Annotated[
 Host = Annotated[str, option("host", "The address to listen on.")]
 HttpPort = Annotated[int, port_option("port", "The HTTP port.")]
 GrpcPort = Annotated[int | None, port_option("grpc-port", "The router's gRPC port.", show_default="the next one")]
+AllowedHosts = Annotated[
+    list[str] | None,
+    option("allowed-host", "A public DNS name that clients use for this server; may be repeated.", metavar="NAME"),
+]
 Indexer = Annotated[str, option("indexer", "The indexer's address.", parser=parse_address, metavar="HOST:PORT")]
 QueueLimit = Annotated[int, option("queue-limit", "Requests that may wait at one worker.", min=0)]
 QueueTimeout = Annotated[float, option("queue-timeout", "Seconds that a request may wait for a slot.", min=0)]
@@ -93,6 +97,9 @@ TokenFile = Annotated[Path | None, path_option("token-file", "A file that holds 
 TlsCert = Annotated[Path | None, path_option("tls-cert", "Serve TLS with this PEM certificate, and use TLS to call.")]
 TlsKey = Annotated[Path | None, path_option("tls-key", "The certificate's private key.")]
 TlsCa = Annotated[Path | None, path_option("tls-ca", "The authority that signed the other services' certificates.")]
+
+# Set by `up`, which reports a service's failure itself, once.
+FAILURE_FILE = "KVMESH_FAILURE_FILE"
 
 LOOPBACK = "127.0.0.1"
 HTTP_PORT = 8081

@@ -1,6 +1,7 @@
 """`kvmesh up`: Redis, the indexer, the workers and the router as children of one process."""
 
 import asyncio
+import itertools
 import os
 import sys
 import time
@@ -17,7 +18,7 @@ from kvmesh.errors import SetupError
 from kvmesh.folders import scratch_folder
 from kvmesh.tasks import race, stop_signal
 from kvmesh.trust import Trust, ensure_secret, is_loopback
-from kvmesh_cli.options import INDEXER_PORT, LOOPBACK
+from kvmesh_cli.options import FAILURE_FILE, INDEXER_PORT, LOOPBACK
 from kvmesh_indexer.service import reach_redis
 from kvmesh_worker.llama.flags import Launch
 from kvmesh_worker.sizing.plan import Plan
@@ -34,6 +35,7 @@ class UpSettings:
     host: str
     port: int
     grpc_port: int
+    allowed_hosts: tuple[str, ...]
     # Where other machines reach the indexer and the workers, if they may.
     fleet_host: str | None
     indexer_port: int | None
@@ -47,17 +49,14 @@ class UpSettings:
     log_level: str
 
 
-class ChildFailed(Exception):
-    """A service could not start, and has said why."""
-
-
 @dataclass
 class _Service:
     name: str
     command: Sequence[str]
     environment: Mapping[str, str] | None = None
-    # Our own services log for themselves; another program's output is shown only when it fails.
-    foreign: bool = False
+    # Where one of our own services, which log for themselves, says why it cannot run. Another program's output is
+    # shown only when it fails.
+    failure_file: Path | None = None
     child: Child | None = None
 
     async def keep_running(self, ready: asyncio.Event) -> None:
@@ -65,13 +64,14 @@ class _Service:
         backoff = 0.1
         while True:
             started = time.monotonic()
-            self.child = await Child.start(self.command, env=self.environment, capture=self.foreign)
-            status, output = await self.child.wait(), self.child.last_output()
+            self.child = await Child.start(self.command, env=self.environment, capture=not self.failure_file)
+            reason = f"{self.name} exited with status {await self.child.wait()}\n{self.child.last_output()}".strip()
+            if self.failure_file and self.failure_file.exists():
+                reason = self.failure_file.read_text()
+                self.failure_file.unlink()
             if not ready.is_set():
-                if status == 1 and not self.foreign:
-                    raise ChildFailed
-                raise SetupError(f"{self.name} exited with status {status}\n{output}".strip())
-            log.error("restarting a service", name=self.name, status=status, output=output)
+                raise SetupError(reason)
+            log.error("restarting a service", name=self.name, reason=reason)
             backoff = 0.1 if time.monotonic() - started > 60 else min(30, 2 * backoff)
             await asyncio.sleep(backoff)
 
@@ -85,10 +85,13 @@ def _stages(settings: UpSettings, scratch: Path, token: str, indexer: tuple[str,
     # Children get every option on their command line. Secrets go in the environment, which others cannot read.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("KVMESH_")}
     environment |= {"KVMESH_TOKEN": token, "KVMESH_LOG_LEVEL": settings.log_level}
+    numbers = itertools.count()
 
     def service(name: str, options: Mapping[str, object], *rest: str, **variables: str) -> _Service:
         flags = [f"--{flag}={value}" for flag, value in options.items() if value is not None]
-        return _Service(name, [sys.executable, "-P", "-m", "kvmesh_cli", name, *flags, *rest], environment | variables)
+        command = [sys.executable, "-P", "-m", "kvmesh_cli", name, *flags, *rest]
+        failure_file = scratch / f"failure-{next(numbers)}"
+        return _Service(name, command, environment | variables | {FAILURE_FILE: str(failure_file)}, failure_file)
 
     launch, count = settings.launch, settings.workers
     common = {
@@ -129,9 +132,14 @@ def _stages(settings: UpSettings, scratch: Path, token: str, indexer: tuple[str,
             "--save",
             "",
         )
-        url, redis = f"unix://{scratch / 'redis.sock'}", [_Service("redis-server", list(map(str, words)), foreign=True)]
+        url, redis = f"unix://{scratch / 'redis.sock'}", [_Service("redis-server", list(map(str, words)))]
     index = service("indexer", {"host": indexer[0], "port": indexer[1]}, KVMESH_REDIS=url)
-    return [[service("router", router)], workers, [index], redis]
+    return [
+        [service("router", router, *(f"--allowed-host={name}" for name in settings.allowed_hosts))],
+        workers,
+        [index],
+        redis,
+    ]
 
 
 def _banner(settings: UpSettings, address: str, indexer: str) -> str:

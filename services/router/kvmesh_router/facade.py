@@ -3,7 +3,7 @@
 import re
 import secrets
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Collection
 from contextlib import suppress
 from functools import partial
 
@@ -15,12 +15,12 @@ from aiohttp import web
 from kvmesh import rpc
 from kvmesh.errors import ApiError, BadGateway, BadRequest, NotFound, Unavailable
 from kvmesh.logs import REQUEST_ID_HEADER, bind_request_id, current_request_id
-from kvmesh.trust import is_loopback
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_router import openai_request
 from kvmesh_router.choices import Choices
 from kvmesh_router.dispatch import Dispatch
 from kvmesh_router.fleet import Fleet, Link
+from kvmesh_router.origins import check_origin
 
 log = structlog.get_logger()
 
@@ -56,10 +56,10 @@ def _describe(link: Link) -> dict[str, object]:
 
 
 class Facade:
-    def __init__(self, fleet: Fleet, *, host: str, workers: int, queue_seconds: float) -> None:
+    def __init__(self, fleet: Fleet, *, allowed_hosts: Collection[str], workers: int, queue_seconds: float) -> None:
         """`/health` first turns 200 when `workers` workers have started."""
         self._fleet = fleet
-        self._local_only = is_loopback(host)
+        self._allowed_hosts = allowed_hosts
         self._awaited_workers = workers
         self._queue_seconds = queue_seconds
         self._started = int(time.time())
@@ -87,7 +87,7 @@ class Facade:
         given = request.headers.get(REQUEST_ID_HEADER, "")
         bind_request_id(given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(8))
         try:
-            self._check_origin(request)
+            check_origin(request.host, request.headers.get("Origin", ""), self._allowed_hosts)
             try:
                 response = await handler(request)
             except web.HTTPNotFound:
@@ -102,16 +102,6 @@ class Facade:
         if not response.prepared:
             response.headers[REQUEST_ID_HEADER] = current_request_id()
         return response
-
-    def _check_origin(self, request: web.Request) -> None:
-        """There is no key, so a web page that the user visits must not be able to reach us, even by its own DNS."""
-        host = re.sub(r":\d+$", "", request.host)
-        if self._local_only and not (is_loopback(host) or host.endswith(".localhost")):
-            raise BadRequest("this server only answers to localhost", status=403)
-        origin = request.headers.get("Origin", "")
-        # Desktop apps send origins such as app://, which no web page can.
-        if origin == "null" or (origin.startswith("http") and origin.partition("://")[2] != request.host):
-            raise BadRequest("requests from other web origins are refused", status=403)
 
     async def _health(self, _request: web.Request) -> web.Response:
         if not self.healthy:

@@ -20,6 +20,7 @@ class RouterSettings:
     host: str
     port: int
     grpc_port: int
+    allowed_hosts: tuple[str, ...]
     indexer: str
     trust: Trust
     # How many workers must have started before /health first turns 200.
@@ -54,7 +55,12 @@ async def run(settings: RouterSettings) -> None:
         rpc.serve(settings.host, settings.grpc_port, trust, {}) as server,
     ):
         fleet = Fleet(indexer, trust)
-        facade = Facade(fleet, host=settings.host, workers=settings.workers, queue_seconds=settings.queue_seconds)
+        facade = Facade(
+            fleet,
+            allowed_hosts=(settings.host, *settings.allowed_hosts),
+            workers=settings.workers,
+            queue_seconds=settings.queue_seconds,
+        )
         # aiohttp waits that long twice: for handlers to finish, and again after it has told them to.
         runner = web.AppRunner(
             facade.application(),

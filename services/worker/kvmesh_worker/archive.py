@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable
 from contextlib import AsyncExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ import structlog
 from kvmesh.prefix import Name, Tokens
 from kvmesh.tasks import Background, in_thread
 from kvmesh_worker import slot_file
-from kvmesh_worker.engine import Engine, StateRefused
+from kvmesh_worker.engine import Engine, EngineDown, StateRefused
 from kvmesh_worker.meter import Meter
 from kvmesh_worker.slots import Held, Slot
 from kvmesh_worker.staging import StagedFile, Staging
@@ -21,12 +22,34 @@ from kvmesh_worker.store.tree import Match
 
 log = structlog.get_logger()
 
+_FUSE_SECONDS = 300
 _FAULTS = (StateRefused, slot_file.UnknownLayout, OSError)
 
 
 def _parse(path: Path) -> slot_file.SlotFile:
     with path.open("rb", buffering=0) as file:
         return slot_file.parse(file.fileno())
+
+
+class _Fuse:
+    """Stops an action for a while once the engine has died in it twice running, so that requests get through."""
+
+    def __init__(self) -> None:
+        self._deaths = 0
+        self._last_death = 0.0
+
+    @property
+    def blown(self) -> bool:
+        return self._deaths >= 2 and time.monotonic() < self._last_death + _FUSE_SECONDS
+
+    async def watch(self, action: Awaitable[float]) -> float:
+        try:
+            seconds = await action
+        except EngineDown:
+            self._deaths, self._last_death = self._deaths + 1, time.monotonic()
+            raise
+        self._deaths = 0
+        return seconds
 
 
 class Archive:
@@ -37,6 +60,7 @@ class Archive:
         self.staging = staging
         self._cuts = Background()
         self._cutting = asyncio.Lock()
+        self._saving, self._restoring = _Fuse(), _Fuse()
 
     def longest(self, namespace: Name, tokens: Tokens) -> int:
         hot = (shared for _, shared in self.staging.holding(namespace, tokens))
@@ -52,10 +76,12 @@ class Archive:
         if not (layout and held.storable and held.length):
             return
         try:
+            if self._saving.blown:
+                raise StateRefused("saving has crashed the engine")
             async with AsyncExitStack() as stack:
                 blank = self.staging.blank(slot_file.file_size(layout, held.length), recycle=False)
                 file = await stack.enter_async_context(blank)
-                meter.save.add(held.length, await engine.save(slot.id, file.path))
+                meter.save.add(held.length, await self._saving.watch(engine.save(slot.id, file.path)))
                 parsed = await in_thread(_parse, file.path)
                 if parsed.layout != layout or parsed.tokens.shared_with(held.tokens) < len(held.tokens):
                     raise StateRefused("the slot does not hold the prompt that was last run in it")
@@ -80,7 +106,7 @@ class Archive:
         self, engine: Engine, slot: Slot, meter: Meter, namespace: Name, prompt: Tokens, have: int
     ) -> bool:
         """Loads the best saved prefix of the prompt, if that beats computing on from `have` tokens."""
-        while source := self._best_source(meter, namespace, prompt, have):
+        while not self._restoring.blown and (source := self._best_source(meter, namespace, prompt, have)):
             try:
                 if isinstance(source, Match):
                     await self._restore_chunks(engine, slot, meter, source, prompt)
@@ -125,8 +151,9 @@ class Archive:
             self.store.touch(self.store.match(file.namespace, file.tokens))
             await self._load(engine, slot, meter, file.path, file.namespace, file.tokens)
 
-    @staticmethod
-    async def _load(engine: Engine, slot: Slot, meter: Meter, path: Path, namespace: Name, tokens: Tokens) -> None:
+    async def _load(
+        self, engine: Engine, slot: Slot, meter: Meter, path: Path, namespace: Name, tokens: Tokens
+    ) -> None:
         slot.held = Held()
-        meter.load.add(len(tokens), await engine.restore(slot.id, path))
+        meter.load.add(len(tokens), await self._restoring.watch(engine.restore(slot.id, path)))
         slot.held = Held(namespace, tokens, prompt_end=len(tokens), saved=len(tokens), storable=True)

@@ -117,7 +117,10 @@ async def _install_first(program: str, builds: Sequence[Build], prefix: Path) ->
     from rattler import exceptions
 
     print(f"Installing {program} from {CHANNEL} into {prefix}", file=sys.stderr)
-    client = rattler.Client.default_client()
+    try:
+        client = rattler.Client.default_client()
+    except ValueError as error:
+        raise SetupError(f"cannot install {program}: this system has no CA certificates for HTTPS") from error
     gateway = rattler.Gateway(cache_dir=cache.folder("conda") / "repodata", client=client, show_progress=True)
     refusals = []
     for build in builds:

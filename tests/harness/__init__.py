@@ -1,0 +1,1 @@
+"""Real processes for tests, and the yardsticks that tests hold them to."""

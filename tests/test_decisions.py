@@ -1,0 +1,121 @@
+"""Placement and a worker's own choices, on fixed rates."""
+
+import asyncio
+from dataclasses import replace
+
+import pytest
+
+from kvmesh.cost import Rates
+from kvmesh.prefix import Tokens
+from kvmesh_router.placement import WorkerFacts, longest_wait, place
+from kvmesh_worker import decisions
+from kvmesh_worker.decisions import Offer
+from kvmesh_worker.slot_queue import SlotQueue, TurnedAway
+from kvmesh_worker.slots import Held
+
+CPU = Rates(prefill=(0.005, 0.01), decode=0.02, save=1e-5, restore=2e-5, token_bytes=20_000)
+GPU = replace(CPU, prefill=(0.0002,))
+NAMESPACE = b"n"
+
+
+def best(*fleet, prompt=4000):
+    return place(fleet, fleet, prompt)[0].worker
+
+
+def worker(name, rates=CPU, **facts):
+    return WorkerFacts(name, NAMESPACE, rates, **facts)
+
+
+def test_deeper_tokens_cost_more():
+    assert CPU.compute(1000, 5000) == pytest.approx(24 * 0.005 + 3976 * 0.01)
+
+
+def test_a_conversation_stays_with_its_idle_worker():
+    assert best(worker("other"), worker("stored", stored=3840), worker("resident", resident=3840)) == "resident"
+    assert best(worker("other"), worker("stored", stored=3840)) == "stored"
+
+
+def test_it_moves_to_an_idle_worker_instead_of_waiting_unless_the_link_is_slow():
+    busy = worker("busy", stored=3840, wait=5, running=2)
+    assert best(busy, worker("idle")) == "idle"
+    assert best(busy, worker("idle", replace(CPU, links={"busy": 1e6}))) == "busy"
+    assert best(busy, replace(worker("idle"), namespace=b"other")) == "busy"
+
+
+def test_a_fast_machine_gets_new_prompts_until_its_queue_is_too_long():
+    assert best(worker("cpu"), worker("gpu", GPU, wait=10)) == "gpu"
+    assert best(worker("cpu"), worker("gpu", GPU, wait=100)) == "cpu"
+
+
+def test_what_would_be_displaced_counts():
+    assert best(worker("unsaved", displace=2), worker("saved")) == "saved"
+
+
+def test_a_drained_worker_is_fetched_from_but_not_chosen():
+    drained, ready = worker("drained", stored=3840), worker("ready")
+    (estimate,) = place([ready], [drained, ready], 4000)
+    assert (estimate.worker, estimate.compute) == ("ready", pytest.approx(1.6))
+
+
+def test_the_longest_wait_is_where_the_next_worker_catches_up():
+    fleet = [worker("holder", stored=3840, wait=0.05), worker("far", replace(CPU, links={"holder": 20e6}))]
+    limit = longest_wait(place(fleet, fleet, 4000))
+    assert best(replace(fleet[0], wait=limit - 0.01), fleet[1]) == "holder"
+    assert best(replace(fleet[0], wait=limit + 0.01), fleet[1]) == "far"
+
+
+def test_a_prefix_being_computed_is_waited_for_unless_computing_is_clearly_sooner():
+    offer = Offer(4000, seconds=CPU.compute(0, 4000), computing=True, peer="leader")
+    assert decisions.gain(offer, 0, 0, CPU) > 0
+    assert decisions.gain(offer, 0, 0, GPU) == 0
+    assert decisions.gain(offer, 0, 0, replace(CPU, links={"leader": 1e6})) == 0
+
+
+def held(*tokens, **fields):
+    return Held(NAMESPACE, Tokens.of(list(tokens)), prompt_end=len(tokens), **fields)
+
+
+@pytest.mark.parametrize("storable", [True, False])
+def test_a_side_request_takes_the_slot_that_is_cheapest_to_lose(storable):
+    chat, title = held(*range(3000), storable=storable), held(0, 1, 9, storable=storable)
+    side = Tokens.of([0, 1, 2, 3, 7, 7, 7])
+    assert decisions.choose_slot([(chat, 60), (title, 1)], NAMESPACE, side, 0, CPU) == 1
+    assert decisions.choose_slot([(title, 1), (chat, 60)], NAMESPACE, Tokens.of(list(range(3050))), 0, CPU) == 1
+
+
+def test_a_save_must_be_worth_the_requests_that_it_stalls():
+    chat = held(*range(50_000), storable=True, saved=49_900)
+    assert decisions.saves_before_overwrite(chat, 49_900, CPU, stalled=1)
+    assert not decisions.saves_before_overwrite(chat, 49_900, CPU, stalled=4)
+    assert not decisions.saves_before_overwrite(chat, 49_900, GPU, stalled=1)
+    assert not decisions.saves_in_passing(chat, CPU, stalled=1)
+    assert decisions.saves_in_passing(replace(chat, saved=0), CPU, stalled=1)
+
+
+def test_steps_keep_to_the_engines_batches_and_stop_at_forks():
+    assert decisions.step_end(100, 612, [], CPU) is None
+    assert decisions.step_end(100, 5000, [], CPU) == 612
+    assert decisions.step_end(100, 5000, [], GPU) == 100 + 9 * 512
+    assert decisions.step_end(100, 5000, [50, 400, 900], GPU) == 400
+
+
+async def test_the_queue_serves_the_oldest_first_and_survives_those_who_leave():
+    queue, served = SlotQueue(1), []
+
+    async def request(arrived, patience=60):
+        async with queue.turn(arrived, patience, lambda: None):
+            served.append(arrived)
+            await asyncio.sleep(0)
+
+    async with queue.turn(0, 60, lambda: None):
+        tasks = {arrived: asyncio.create_task(request(arrived)) for arrived in (4, 2, 5, 1, 3)}
+        with pytest.raises(TimeoutError):
+            await request(0.5, patience=0.01)
+        tasks[3].cancel()
+    # Its turn has just been granted.
+    tasks[1].cancel()
+    await asyncio.wait(tasks.values())
+    assert (served, queue.free, len(queue)) == ([2, 4, 5], 1, 0)
+    queue.close()
+    with pytest.raises(TurnedAway):
+        await request(6)
