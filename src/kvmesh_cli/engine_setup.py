@@ -2,13 +2,16 @@
 
 import os
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 
 from kvmesh_cli.provision import models, programs
+from kvmesh_cli.sizing import saved
 from kvmesh_worker.llama import flags
-from kvmesh_worker.sizing import plan
-from kvmesh_worker.sizing.gguf_header import read_header, shard_paths
-from kvmesh_worker.sizing.machine import read_machine
+from kvmesh_worker.sizing.machine import Machine, read_machine
+from kvmesh_worker.sizing.model import Model, read_model
+from kvmesh_worker.sizing.plan import Plan, Wishes, plan
+from kvmesh_worker.sizing.settings import OLDER_BUILD, Build, Settings, interpret
 
 
 @dataclass(frozen=True)
@@ -22,30 +25,63 @@ class EngineOptions:
     flags: list[str]
 
 
-def prepare(options: EngineOptions, workers: int) -> tuple[flags.Launch, plan.Plan]:
+def prepare(options: EngineOptions, workers: int) -> tuple[flags.Launch, Plan]:
     """May download and install, so call it before an event loop starts."""
     user = flags.UserFlags(options.flags, os.environ)
-    slots = _flag(user, flags.SLOTS, options.slots)
-    threads = _flag(user, flags.THREADS, options.threads)
-    total_context = _flag(user, flags.CONTEXT, options.context and options.context * (slots or 1))
+    wishes = read_wishes(options, user, workers)
     if not options.model:
         print(
             f"No --model given, so this is a demonstration with {models.DEMO_MODEL}, a tiny model that answers poorly.",
             file=sys.stderr,
         )
     model = models.resolve(options.model or models.DEMO_MODEL)
-    header = read_header(model.path)
+    sizes = plan_engine(model.path, user, wishes, read_machine())
+    # With both given, as for the workers of `up`, there was no choice to explain.
+    if not (wishes.slots and wishes.context):
+        for reason in sizes.reasons:
+            if reason.warning or reason.topic == "probe":
+                print(f"Note: {reason.text}.", file=sys.stderr)
+            elif reason.topic == "KV type" and _type_flags(sizes):
+                print(f"Note: the KV type is {sizes.settings.key_type}, since {reason.text}.", file=sys.stderr)
     program = programs.llama_server(options.llama_server)
-    weights = sum(shard.stat().st_size for shard in shard_paths(model.path))
-    facts = plan.describe(header, weights, user.value(flags.KEY_TYPE), user.value(flags.VALUE_TYPE))
+    return launch(program, model.path, options.alias or model.name, user, sizes), sizes
+
+
+def plan_engine(
+    path: Path, user: flags.UserFlags, wishes: Wishes, machine: Machine, build: Build = OLDER_BUILD
+) -> Plan:
+    settings = replace(read_settings(read_model(path), user, machine), build=build)
+    return plan(settings, machine, wishes, saved.read_results(saved.subject(path, settings, machine)))
+
+
+def read_settings(model: Model, user: flags.UserFlags, machine: Machine) -> Settings:
+    draft, projector = user.value(flags.DRAFT_MODEL), user.value(flags.PROJECTOR)
+    draft_model = read_model(Path(draft)) if draft else None
+    return interpret(model, user, machine, draft_model, Path(projector).stat().st_size if projector else 0)
+
+
+def launch(program: Path, model: Path, alias: str, user: flags.UserFlags, sizes: Plan) -> flags.Launch:
+    # As the user's flags, a chosen KV type also reaches the workers that `up` starts.
+    user = flags.UserFlags([*_type_flags(sizes), *user.words], user.environment)
+    return flags.Launch(program, model, alias, sizes.slots, sizes.context, sizes.threads, user)
+
+
+def _type_flags(sizes: Plan) -> list[str]:
+    settings = sizes.settings
+    if settings.types_given or settings.key_type == "f16":
+        return []
+    return ["--cache-type-k", settings.key_type, "--cache-type-v", settings.value_type]
+
+
+def read_wishes(options: EngineOptions, user: flags.UserFlags, workers: int) -> Wishes:
+    slots = _flag(user, flags.SLOTS, options.slots)
+    total_context = _flag(user, flags.CONTEXT, options.context and options.context * (slots or 1))
     context = options.context
     if total_context and (user.on_command_line(flags.CONTEXT) or not context):
         # llama-server's own flag is the total, which is one slot's unless the user asks for more slots.
         slots = slots or 1
-        context = total_context // slots
-    sizes = plan.plan(facts, read_machine(), workers=workers, slots=slots, context=context, threads=threads)
-    alias = options.alias or model.name
-    return flags.Launch(program, model.path, alias, sizes.slots, sizes.context, sizes.threads, user), sizes
+        context = max(1, total_context // slots)
+    return Wishes(workers, slots, context, _flag(user, flags.THREADS, options.threads))
 
 
 def _flag(user: flags.UserFlags, option: flags.Option, ours: int | None) -> int | None:

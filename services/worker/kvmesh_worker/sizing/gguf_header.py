@@ -1,10 +1,11 @@
-"""Reads a GGUF's metadata and tensor names. The gguf package takes seconds over a large vocabulary; this skips it."""
+"""Reads a GGUF's metadata and tensor sizes. The gguf package takes seconds over a large vocabulary; this skips it."""
 
 import mmap
 import re
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,10 @@ _LONGEST_KEPT_ARRAY = 1024
 
 @dataclass(frozen=True)
 class GgufHeader:
+    # A long array is a `range` of its length.
     metadata: Mapping[str, Any]
-    tensors: frozenset[str]
+    # The bytes of each.
+    tensors: Mapping[str, int]
 
     def value(self, key: str) -> Any:
         """A value of the model's own architecture, or None."""
@@ -61,12 +64,14 @@ class _Reader:
                 self._at += 8 + _LENGTH.unpack_from(self._data, self._at)[0]
         else:
             self._at += count * struct.calcsize(_SCALARS[kind])
-        return None
+        return range(count)
 
-    def tensor_name(self) -> str:
-        name = self.string()
-        self.unpack(f"{self.unpack('I')[0]}QIQ")
-        return name
+    def tensor_sizes(self, count: int, alignment: int) -> dict[str, int]:
+        """From the gaps between offsets, which needs no table of quantization types."""
+        entries = [(self.string(), self.unpack(f"{self.unpack('I')[0]}QIQ")[-1]) for _ in range(count)]
+        entries.sort(key=lambda entry: entry[1])
+        end = len(self._data) - self._at - -self._at % alignment
+        return {name: max(0, stop - start) for (name, start), (_, stop) in pairwise([*entries, ("", end)])}
 
 
 def read_header(path: Path) -> GgufHeader:
@@ -78,8 +83,8 @@ def read_header(path: Path) -> GgufHeader:
             try:
                 *_, tensors, entries = reader.unpack("4sIQQ")
                 metadata = {reader.string(): reader.value(reader.unpack("I")[0]) for _ in range(entries)}
-                return GgufHeader(metadata, frozenset(reader.tensor_name() for _ in range(tensors)))
-            except (struct.error, KeyError, OverflowError) as error:
+                return GgufHeader(metadata, reader.tensor_sizes(tensors, metadata.get("general.alignment") or 32))
+            except (struct.error, KeyError, OverflowError, TypeError, RecursionError) as error:
                 raise SetupError(f"{path} is a damaged or incomplete GGUF file") from error
 
 

@@ -1,0 +1,1 @@
+"""`kvmesh plan` and `kvmesh probe`."""
