@@ -6,13 +6,13 @@ import tempfile
 import time
 from contextlib import suppress
 from dataclasses import replace
-from os.path import commonprefix
 from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.conversations import common_length
 from harness.slot_files import Shape, slot_file
 from kvmesh.prefix import Tokens, chunk_names
 from kvmesh.tasks import Notifier
@@ -154,4 +154,4 @@ def test_a_damaged_slot_file_is_refused_or_read_but_never_crashes_the_parser(sha
 @given(st.lists(st.integers(0, 2), max_size=30), st.lists(st.integers(0, 2), max_size=30))
 def test_the_common_prefix_is_exact(first, second):
     one, other = ([token << 24 for token in each] for each in (first, second))
-    assert Tokens.of(one).shared_with(Tokens.of(other)) == len(commonprefix([first, second]))
+    assert Tokens.of(one).shared_with(Tokens.of(other)) == common_length(first, second)

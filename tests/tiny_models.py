@@ -21,6 +21,7 @@ WINDOW = 128
 HEADS = 2
 HEAD_WIDTH = WIDTH // HEADS
 FEED_FORWARD = 256
+WIDE_LAYERS = WIDE_HEADS = 32
 
 # Both gains trade a visible context against a visible rounding error between differently batched runs.
 MIXER_GAIN = 0.5
@@ -62,8 +63,8 @@ CHAT_TEMPLATE = r"""
 
 def tiny_model(architecture: str = "llama", seed: int = 0) -> Path:
     """The model's GGUF, written on first use. Each seed gives other weights."""
-    if architecture not in ARCHITECTURES:
-        raise ValueError(f"no tiny {architecture!r} model; there are {', '.join(ARCHITECTURES)}")
+    if architecture not in KINDS:
+        raise ValueError(f"no tiny {architecture!r} model; there are {', '.join(KINDS)}")
     # Named for this file's text, so that an edit here is never hidden by a model cached before it.
     recipe = hashlib.sha256(Path(__file__).read_bytes()).hexdigest()[:12]
     path = user_cache_path("kvmesh") / "test-models" / recipe / f"tiny-{architecture}-{seed}.gguf"
@@ -103,17 +104,17 @@ class Builder:
 
     def __init__(self, path, architecture, seed):
         self.architecture = architecture
-        self.file = gguf.GGUFWriter(path, architecture)
+        self.file = gguf.GGUFWriter(path, "llama" if architecture == "wide" else architecture)
         self.random = np.random.default_rng(seed)
 
     def write(self):
         self.file.add_name(f"tiny-{self.architecture}")
         self.file.add_context_length(CONTEXT)
         self.file.add_embedding_length(WIDTH)
-        self.file.add_block_count(LAYERS)
+        self.file.add_block_count(WIDE_LAYERS if self.architecture == "wide" else LAYERS)
         self.file.add_layer_norm_rms_eps(1e-5)
         self.file.add_file_type(gguf.LlamaFileType.ALL_F32)
-        ARCHITECTURES[self.architecture](self)
+        getattr(self, self.architecture)()
         self.file.write_header_to_file()
         self.file.write_kv_data_to_file()
         self.file.write_tensors_to_file()
@@ -124,6 +125,14 @@ class Builder:
         self.attention_settings(kv_heads=1)
         for layer in range(LAYERS):
             self.attention(layer)
+            self.feed_forward(layer)
+
+    def wide(self):
+        """For benchmarks: 256 KiB of state a token, twice that of an 8B model, and little else to compute."""
+        self.ends()
+        self.attention_settings(kv_heads=WIDE_HEADS, heads=WIDE_HEADS)
+        for layer in range(WIDE_LAYERS):
+            self.attention(layer, WIDE_HEADS, WIDE_HEADS)
             self.feed_forward(layer)
 
     def gemma3(self):
@@ -204,21 +213,21 @@ class Builder:
         ]
         self.add("output.weight", output)
 
-    def attention_settings(self, kv_heads):
+    def attention_settings(self, kv_heads, heads=HEADS):
         self.file.add_feed_forward_length(FEED_FORWARD)
-        self.file.add_head_count(HEADS)
+        self.file.add_head_count(heads)
         self.file.add_head_count_kv(kv_heads)
         self.file.add_key_length(HEAD_WIDTH)
         self.file.add_value_length(HEAD_WIDTH)
         self.file.add_rope_freq_base(1e6)
 
-    def attention(self, layer):
+    def attention(self, layer, heads=HEADS, kv_heads=1):
         self.input_norm(f"blk.{layer}.attn_norm.weight")
         # Sharp attention: a flat one averages a long context into nothing.
-        self.add(f"blk.{layer}.attn_q.weight", self.matrix(WIDTH, WIDTH) * 2.5)
-        self.add(f"blk.{layer}.attn_k.weight", self.matrix(HEAD_WIDTH, WIDTH))
-        self.add(f"blk.{layer}.attn_v.weight", self.matrix(HEAD_WIDTH, WIDTH))
-        self.projection(f"blk.{layer}.attn_output.weight", WIDTH, MIXER_GAIN)
+        self.add(f"blk.{layer}.attn_q.weight", self.matrix(heads * HEAD_WIDTH, WIDTH) * 2.5)
+        self.add(f"blk.{layer}.attn_k.weight", self.matrix(kv_heads * HEAD_WIDTH, WIDTH))
+        self.add(f"blk.{layer}.attn_v.weight", self.matrix(kv_heads * HEAD_WIDTH, WIDTH))
+        self.projection(f"blk.{layer}.attn_output.weight", heads * HEAD_WIDTH, MIXER_GAIN)
 
     def head_norms(self, layer):
         self.add(f"blk.{layer}.attn_q_norm.weight", np.full(HEAD_WIDTH, 2.5))
@@ -246,11 +255,12 @@ class Builder:
         self.file.add_tensor(name, weights.astype(np.float32))
 
 
-ARCHITECTURES = {"llama": Builder.llama, "gemma3": Builder.gemma3, "lfm2": Builder.lfm2, "mamba": Builder.mamba}
+ARCHITECTURES = ("llama", "gemma3", "lfm2", "mamba")
+KINDS = (*ARCHITECTURES, "wide")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Write a tiny random-weight model and print its path.")
-    parser.add_argument("architecture", nargs="?", default="llama", choices=ARCHITECTURES)
+    parser.add_argument("architecture", nargs="?", default="llama", choices=KINDS)
     parser.add_argument("--seed", type=int, default=0)
     arguments = parser.parse_args()
     print(tiny_model(arguments.architecture, arguments.seed))

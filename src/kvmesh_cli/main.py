@@ -13,6 +13,7 @@ from kvmesh.errors import SetupError
 from kvmesh.logs import configure_logs
 from kvmesh.trust import ensure_secret, is_loopback, read_secret
 from kvmesh_cli import options as o
+from kvmesh_cli.bench.commands import bench
 from kvmesh_cli.options import option
 from kvmesh_cli.sizing import commands as sizing
 
@@ -215,6 +216,9 @@ def worker(
 
 app.command()(sizing.plan)
 app.command()(sizing.probe)
+
+
+app.command()(bench)
 
 
 @app.command()

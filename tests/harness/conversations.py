@@ -2,9 +2,12 @@
 
 import json
 import random
-from os.path import commonprefix
 
-WORDS = ["the", "river", "harbour", "lantern", "stone", "garden", "winter", "signal", "copper", "meadow", "engine", "window", "letter", "market", "silver", "morning", "station", "thunder", "island", "orchard", "paper", "valley", "candle", "bridge", "forest", "answer", "under", "over", "between", "and", "of"]
+WORDS = [
+    *("the", "river", "harbour", "lantern", "stone", "garden", "winter", "signal", "copper", "meadow", "engine"),
+    *("window", "letter", "market", "silver", "morning", "station", "thunder", "island", "orchard", "paper"),
+    *("valley", "candle", "bridge", "forest", "answer", "under", "over", "between", "and", "of"),
+]
 
 # Two cold runs of the tiny models, batched differently, agree to 0.003; a wrong chunk moves them by 0.05 or more.
 COLD_TOLERANCE = 0.015
@@ -23,6 +26,12 @@ def user(seed, words=20):
 
 def system(seed, words):
     return {"role": "system", "content": text(seed, words)}
+
+
+def common_length(first, second):
+    return next(
+        (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b), min(len(first), len(second))
+    )
 
 
 def computed(reply):
@@ -62,11 +71,11 @@ class Ledger:
         self.sequences = []
 
     def new_tokens(self, prompt):
-        return len(prompt) - max((len(commonprefix([prompt, seen])) for seen in self.sequences), default=0)
+        return len(prompt) - max((common_length(prompt, seen) for seen in self.sequences), default=0)
 
     def unique_tokens(self, sequences):
         ordered = sorted(sequences)
-        return sum(len(b) - len(commonprefix([a, b])) for a, b in zip([[], *ordered], ordered, strict=False))
+        return sum(len(b) - common_length(a, b) for a, b in zip([[], *ordered], ordered, strict=False))
 
     def turn(self, server, messages, *, spare=SPARE_TOKENS, **fields):
         """Runs a turn, appends its reply to `messages`, and checks that only new tokens were computed."""

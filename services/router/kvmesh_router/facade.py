@@ -47,6 +47,7 @@ def _describe(link: Link) -> dict[str, object]:
         "slots": len(status.slots),
         "busy_slots": sum(slot.busy for slot in status.slots),
         "slot_tokens": [slot.tokens for slot in status.slots],
+        "unsaved_tokens": sum(slot.unsaved_tokens for slot in status.slots),
         "context": status.context,
         "queued": status.queued,
         "stores_state": status.rates.token_bytes > 0,

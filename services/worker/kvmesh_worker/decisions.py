@@ -51,7 +51,7 @@ def saves_before_overwrite(held: Held, kept: int, rates: Rates, *, stalled: int)
 def saves_in_passing(held: Held, rates: Rates, *, stalled: int) -> bool:
     """Whether to save a slot that is in no danger yet, while the engine has other work."""
     at_risk = _LOSS_CHANCE * rates.compute(held.saved, held.length)
-    return held.unsaved and at_risk > held.length * rates.save * stalled
+    return held.storable and at_risk > held.length * rates.save * stalled
 
 
 def step_end(done: int, prompt_length: int, forks: Sequence[int], rates: Rates) -> int | None:

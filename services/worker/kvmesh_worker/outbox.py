@@ -8,7 +8,7 @@ from kvmesh.tasks import Notifier
 from kvmesh.v1 import worker_pb2 as pb
 
 # The first token goes at once; later ones at most this often, since each write takes CPU from the engine.
-_FLUSH_SECONDS = 0.025
+_FLUSH_SECONDS = 0.01
 _MOST_BUFFERED = 8 << 20
 
 

@@ -26,8 +26,6 @@ from kvmesh_worker.worker import Worker
 
 log = structlog.get_logger()
 
-_DISK_SHARE = 0.25
-
 
 @dataclass(frozen=True)
 class WorkerSettings:
@@ -63,8 +61,7 @@ async def run(settings: WorkerSettings) -> None:
         slot_dir = stack.enter_context(scratch_folder())
         memory = shutil.disk_usage(slot_dir).free // (2 * settings.neighbours) if in_memory(slot_dir) else 0
         staging = Staging(slot_dir, folder / "staging", min(memory, settings.staging_bytes))
-        share = _DISK_SHARE / settings.neighbours
-        store = await in_thread(ChunkStore, folder, changed, quota=settings.cache_bytes, disk_share=share)
+        store = await in_thread(ChunkStore, folder, changed, quota=settings.cache_bytes, neighbours=settings.neighbours)
 
         member = Member(id=ensure_secret(folder / "id", length=4), epoch=time.time_ns() // 1_000_000)
         indexer = await stack.enter_async_context(rpc.open_channel(settings.indexer, settings.trust))

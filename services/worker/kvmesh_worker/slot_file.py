@@ -162,6 +162,10 @@ def parse(descriptor: int) -> SlotFile:
     return SlotFile(Layout(version, streams, layers, bool(transposed), rotation, planes), tokens, offsets, cells)
 
 
+def read_tokens(descriptor: int) -> Tokens:
+    return _read_tokens(_Cursor(descriptor), read_version(descriptor))
+
+
 def _read_tokens(cursor: _Cursor, version: int) -> Tokens:
     cursor.skip(8)
     words = Tokens(cursor.take(cursor.unpack("I")[0] * TOKEN_BYTES))

@@ -31,8 +31,8 @@ class Held:
         return len(self.tokens) + self.unknown
 
     @property
-    def unsaved(self) -> bool:
-        return self.storable and self.saved < self.length
+    def unsaved(self) -> int:
+        return self.length - self.saved if self.storable else 0
 
     def shared(self, namespace: Name, prompt: Tokens) -> int:
         return self.tokens.shared_with(prompt) if namespace == self.namespace else 0

@@ -69,7 +69,11 @@ class Worker:
             for slot in cache.slots:
                 displace = decisions.displace_seconds(slot.held, rates)
                 status.slots.add(
-                    busy=bool(slot.job), tokens=slot.held.length, displace_seconds=displace, turn=slot.held.turn
+                    busy=bool(slot.job),
+                    tokens=slot.held.length,
+                    unsaved_tokens=slot.held.unsaved,
+                    displace_seconds=displace,
+                    turn=slot.held.turn,
                 )
         return status
 

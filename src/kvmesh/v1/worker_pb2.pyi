@@ -139,6 +139,7 @@ class SlotStatus(_message.Message):
     TOKENS_FIELD_NUMBER: _builtins.int
     DISPLACE_SECONDS_FIELD_NUMBER: _builtins.int
     TURN_FIELD_NUMBER: _builtins.int
+    UNSAVED_TOKENS_FIELD_NUMBER: _builtins.int
     busy: _builtins.bool
     tokens: _builtins.int
     """Tokens that the slot is known to hold."""
@@ -146,6 +147,8 @@ class SlotStatus(_message.Message):
     """Seconds that saving it would take before it is overwritten."""
     turn: _builtins.bytes
     """The `turn` of the last request that it served."""
+    unsaved_tokens: _builtins.int
+    """Tokens that are waiting to be saved."""
     def __init__(
         self,
         *,
@@ -153,10 +156,11 @@ class SlotStatus(_message.Message):
         tokens: _builtins.int = ...,
         displace_seconds: _builtins.float = ...,
         turn: _builtins.bytes = ...,
+        unsaved_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "displace_seconds", b"displace_seconds", "tokens", b"tokens", "turn", b"turn"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["busy", b"busy", "displace_seconds", b"displace_seconds", "tokens", b"tokens", "turn", b"turn", "unsaved_tokens", b"unsaved_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -18,8 +18,7 @@ from kvmesh_worker.sizing.machine import Machine, read_machine
 from kvmesh_worker.sizing.model import read_model
 from kvmesh_worker.sizing.plan import Plan, Reason, Wishes, plan
 from kvmesh_worker.sizing.settings import HOST
-
-_DISK_SHARE = 0.25
+from kvmesh_worker.store.store import DISK_SHARE
 
 
 @dataclass(frozen=True)
@@ -70,7 +69,7 @@ def for_kvmesh(options: engine_setup.EngineOptions, workers: int, data_dir: Path
     command = launch.command(Path("engine.sock"), Path(), checkpoints=release.build.saves_checkpoints)
     if cache_size is None:
         disk = next(folder for folder in (data_dir, *data_dir.parents) if folder.exists())
-        store = Store(int(shutil.disk_usage(disk).free * _DISK_SHARE), f"a quarter of the free disk at {data_dir}")
+        store = Store(int(shutil.disk_usage(disk).free * DISK_SHARE), f"a quarter of the free disk at {data_dir}")
     else:
         store = Store(cache_size, "--cache-size")
     return Report(model.name, machine, sizes, command, store)

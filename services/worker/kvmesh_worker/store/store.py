@@ -22,6 +22,8 @@ from kvmesh_worker.store.tree import ChunkTree, Match
 
 log = structlog.get_logger()
 
+# Of the free disk, for all the stores on a machine, unless a quota is given.
+DISK_SHARE = 0.25
 _DISK_BLOCK = 4096
 
 
@@ -30,7 +32,7 @@ def _disk_bytes(chunk: Chunk) -> int:
 
 
 class ChunkStore:
-    def __init__(self, data_dir: Path, changed: Notifier, *, quota: int | None, disk_share: float = 0.25) -> None:
+    def __init__(self, data_dir: Path, changed: Notifier, *, quota: int | None, neighbours: int = 1) -> None:
         """Reads every chunk's header, so call it in a thread. Without a quota it takes a share of the free disk."""
         self.folder = data_dir / f"chunks-v{FORMAT}"
         self.folder.mkdir(mode=0o700, exist_ok=True)
@@ -43,7 +45,7 @@ class ChunkStore:
         self._pins: Counter[Name] = Counter()
         self._load()
         free = shutil.disk_usage(self.folder).free
-        self.quota = int((free + self.used_bytes) * disk_share) if quota is None else quota
+        self.quota = int((free + self.used_bytes) * DISK_SHARE / neighbours) if quota is None else quota
         files.remove(self.folder, self._evict(0, float("inf")))
 
     def _load(self) -> None:

@@ -1,0 +1,129 @@
+"""One engine with and without kvmesh: time to first token cold, in a slot and from the store, and streaming."""
+
+import asyncio
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from statistics import median
+
+import psutil
+
+from kvmesh_cli.bench.client import Messages, Prose, Reply
+from kvmesh_cli.bench.report import Row, progress
+from kvmesh_cli.bench.systems import Bare, Mesh, Setup, System
+
+TURN_TOKENS = 32
+REPLY_TOKENS = 32
+_STREAM_TOKENS = 256
+_ONE_OFF_TOKENS = 256
+
+
+class _Samples:
+    def __init__(self) -> None:
+        self._values: defaultdict[tuple[str, str], defaultdict[str, list[float]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
+
+    def add(self, measure: str, unit: str, name: str, value: float) -> None:
+        self._values[measure, unit][name].append(value)
+
+    def rows(self) -> list[Row]:
+        return [
+            Row(*key, {name: median(values[name]) for name in sorted(values, key=lambda name: name != Mesh.name)})
+            for key, values in self._values.items()
+        ]
+
+
+async def _quiet(mesh: Mesh) -> None:
+    """Lets kvmesh finish saving, which would otherwise slow the other system down."""
+    while any(worker["unsaved_tokens"] for worker in await mesh.workers()):
+        await asyncio.sleep(0.1)
+    await asyncio.sleep(0.3)
+
+
+def _tokens_a_second(replies: Sequence[Reply]) -> float:
+    seconds = max(reply.arrivals[-1] for reply in replies) - min(reply.arrivals[0] for reply in replies)
+    return sum(reply.generated - 1 for reply in replies) / seconds
+
+
+def _peak_memory(pid: int) -> int:
+    """Only Linux keeps the peak."""
+    status = Path(f"/proc/{pid}/status")
+    lines = status.read_text().splitlines() if status.exists() else []
+    peaks = (int(line.split()[1]) << 10 for line in lines if line.startswith("VmHWM"))
+    return next(peaks, psutil.Process(pid).memory_info().rss)
+
+
+class FirstToken:
+    def __init__(self, setup: Setup, prose: Prose, runs: int) -> None:
+        self.mesh, self.bare = Mesh(setup), Bare(setup)
+        self._setup, self._prose, self._runs = setup, prose, runs
+        self._samples = _Samples()
+
+    def _in_turn(self, run: int) -> list[System]:
+        return [self.mesh, self.bare] if run % 2 else [self.bare, self.mesh]
+
+    async def _timed(self, measure: str, system: System, messages: Messages) -> Reply:
+        (reply,) = await system.ask([messages], REPLY_TOKENS)
+        self._samples.add(measure, "ms", system.name, 1000 * reply.first_token_seconds)
+        await _quiet(self.mesh)
+        return reply
+
+    async def run(self, tokens: int) -> list[Row]:
+        progress("Timing one-off prompts and streams")
+        for run in range(self._runs):
+            prompt = [self._prose.message("user", _ONE_OFF_TOKENS)]
+            for system in self._in_turn(run):
+                await self._timed(f"first token, one-off prompt of {_ONE_OFF_TOKENS}", system, prompt)
+            for count in sorted({1, self._setup.launch.slots}):
+                await self._stream(run, count)
+
+        progress(f"Computing {tokens:,} tokens on each side")
+        opening = self._prose.message("user", tokens)
+        chats = {system: [opening] for system in self._in_turn(0)}
+        for run in range(2 * self._runs + 1):
+            question = self._prose.message("user", TURN_TOKENS)
+            for system in self._in_turn(run):
+                reply = await self._timed(f"first token, {'in its slot' if run else 'cold'}", system, chats[system])
+                chats[system] += [reply.as_message(), question]
+        await self._restarts(chats)
+        return self._samples.rows()
+
+    async def _stream(self, run: int, count: int) -> None:
+        prompts = [[self._prose.message("user", 16)] for _ in range(count)]
+        for system in self._in_turn(run):
+            chat = self._setup.client.chat
+            replies = await asyncio.gather(
+                *(chat(system.url, each, _STREAM_TOKENS, ignore_eos=True) for each in prompts)
+            )
+            self._samples.add(f"streaming, {count} at once", "tokens/s", system.name, _tokens_a_second(replies))
+            await _quiet(self.mesh)
+
+    async def _restarts(self, chats: dict[System, Messages]) -> None:
+        progress("Restarting")
+        mesh, engine, measure = self.mesh, self.bare.engines[0], "first token, after a restart"
+        await self.bare.stop()
+        await self.bare.start()
+        await self._setup.client.chat(engine.url, [self._prose.message("user", 16)], 1, id_slot=0)
+        reply = await self._setup.client.chat(engine.url, chats[self.bare], 1, id_slot=0)
+        self._samples.add(measure, "ms", self.bare.name, 1000 * reply.first_token_seconds)
+        size = (await engine.slot_action(0, "save", "state"))["n_written"]
+        restore = f"state of {size / 1e6:,.0f} MB into a slot; for llama-server, its restore and one cp"
+        for _ in range(self._runs):
+            await mesh.stop()
+            await mesh.start()
+            await asyncio.sleep(1 + size / 1e9)
+            reply = await self._timed(measure, mesh, chats[mesh])
+            chats[mesh] += [reply.as_message(), self._prose.message("user", TURN_TOKENS)]
+            self._samples.add(restore, "ms", mesh.name, 1000 * mesh.last_phases().get("restore", 0))
+            self._samples.add(
+                "worker's peak memory", "MB", mesh.name, _peak_memory((await mesh.workers())[0]["pid"]) / 1e6
+            )
+
+            source, copy = self._setup.scratch / "state", self._setup.scratch / "copy"
+            started = time.perf_counter()
+            await (await asyncio.create_subprocess_exec("cp", source, copy)).wait()
+            await engine.slot_action(0, "restore", copy.name)
+            self._samples.add(restore, "ms", self.bare.name, 1000 * (time.perf_counter() - started))
+            copy.unlink()
