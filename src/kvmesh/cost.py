@@ -27,10 +27,12 @@ class Rates:
     restore: float
     token_bytes: int
     links: Mapping[str, float] = field(default_factory=dict)
+    fixed_bytes: int = 0
 
     @classmethod
     def from_message(cls, rates: worker_pb2.Rates) -> "Rates":
-        return cls(tuple(rates.prefill), rates.decode, rates.save, rates.restore, rates.token_bytes, dict(rates.links))
+        speeds = tuple(rates.prefill), rates.decode, rates.save, rates.restore
+        return cls(*speeds, rates.token_bytes, dict(rates.links), rates.fixed_bytes)
 
     def to_message(self) -> worker_pb2.Rates:
         return worker_pb2.Rates(**vars(self))
@@ -61,4 +63,4 @@ class Rates:
         return seconds < 3 * self.worth(start, end)
 
     def fetch(self, peer: str, tokens: int) -> float:
-        return tokens * self.token_bytes / self.links.get(peer, UNMEASURED_LINK)
+        return (tokens * self.token_bytes + self.fixed_bytes) / self.links.get(peer, UNMEASURED_LINK)

@@ -9,6 +9,7 @@ from blake3 import blake3
 CHUNK_TOKENS = 256
 NAME_BYTES = 16
 TOKEN_BYTES = 4
+FAMILY_BYTES = 4
 
 Name = bytes
 
@@ -73,6 +74,13 @@ def digest(*parts: bytes) -> Name:
         hasher.update(len(part).to_bytes(8, "little"))
         hasher.update(part)
     return hasher.digest(NAME_BYTES)
+
+
+def scoped(namespace: Name, tenant: bytes, salt: bytes) -> Name:
+    """The root of one tenant's chunks. It begins as the engine's namespace does, which shows who can use them."""
+    if not (tenant or salt):
+        return namespace
+    return namespace[:FAMILY_BYTES] + digest(namespace, tenant, salt)[FAMILY_BYTES:]
 
 
 def chunk_name(parent: Name, tokens: Tokens) -> Name:

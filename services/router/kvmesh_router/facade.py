@@ -50,7 +50,7 @@ def _describe(link: Link) -> dict[str, object]:
         "unsaved_tokens": sum(slot.unsaved_tokens for slot in status.slots),
         "context": status.context,
         "queued": status.queued,
-        "stores_state": status.rates.token_bytes > 0,
+        "storage": status.storage or None,
         "store_bytes": status.store_bytes,
         "store_quota_bytes": status.store_quota_bytes,
     }

@@ -37,7 +37,7 @@ def _starts(worker: WorkerFacts, holders: Sequence[WorkerFacts]) -> Iterator[tup
     """Each state that the worker could start from: (tokens, seconds until it exists, seconds to move it in)."""
     rates = worker.rates
     yield worker.resident, 0, 0
-    for holder in holders if rates.token_bytes else ():
+    for holder in holders if rates.token_bytes or rates.fixed_bytes else ():
         if holder.namespace != worker.namespace:
             continue
         for tokens, ready in ((holder.stored, 0.0), (holder.resident, 0.0), (holder.computing, holder.backlog)):

@@ -56,6 +56,16 @@ class _EndpointEnumTypeWrapper(_enum_type_wrapper._EnumTypeWrapper[_Endpoint.Val
     """The body is an OpenAI chat completion request."""
     ENDPOINT_COMPLETION: _Endpoint.ValueType  # 1
     """The body is an OpenAI completion request with one prompt."""
+    ENDPOINT_NATIVE_COMPLETION: _Endpoint.ValueType  # 2
+    """llama-server's /completion, with one prompt."""
+    ENDPOINT_INFILL: _Endpoint.ValueType  # 3
+    """Its /infill, which is cached in its slot only."""
+    ENDPOINT_EMBEDDINGS: _Endpoint.ValueType  # 4
+    """Its /v1/embeddings, /embeddings and /v1/rerank. The engine picks their slots, so they lease all of them. They
+    cannot be rendered.
+    """
+    ENDPOINT_NATIVE_EMBEDDINGS: _Endpoint.ValueType  # 5
+    ENDPOINT_RERANK: _Endpoint.ValueType  # 6
 
 class Endpoint(_Endpoint, metaclass=_EndpointEnumTypeWrapper): ...
 
@@ -63,6 +73,16 @@ ENDPOINT_CHAT: Endpoint.ValueType  # 0
 """The body is an OpenAI chat completion request."""
 ENDPOINT_COMPLETION: Endpoint.ValueType  # 1
 """The body is an OpenAI completion request with one prompt."""
+ENDPOINT_NATIVE_COMPLETION: Endpoint.ValueType  # 2
+"""llama-server's /completion, with one prompt."""
+ENDPOINT_INFILL: Endpoint.ValueType  # 3
+"""Its /infill, which is cached in its slot only."""
+ENDPOINT_EMBEDDINGS: Endpoint.ValueType  # 4
+"""Its /v1/embeddings, /embeddings and /v1/rerank. The engine picks their slots, so they lease all of them. They
+cannot be rendered.
+"""
+ENDPOINT_NATIVE_EMBEDDINGS: Endpoint.ValueType  # 5
+ENDPOINT_RERANK: Endpoint.ValueType  # 6
 Global___Endpoint: _TypeAlias = Endpoint  # noqa: Y015
 
 @_typing.final
@@ -97,6 +117,7 @@ class Rates(_message.Message):
     RESTORE_FIELD_NUMBER: _builtins.int
     TOKEN_BYTES_FIELD_NUMBER: _builtins.int
     LINKS_FIELD_NUMBER: _builtins.int
+    FIXED_BYTES_FIELD_NUMBER: _builtins.int
     decode: _builtins.float
     """Seconds to generate one token."""
     save: _builtins.float
@@ -104,7 +125,9 @@ class Rates(_message.Message):
     restore: _builtins.float
     """Seconds a token to assemble and load a slot."""
     token_bytes: _builtins.int
-    """Bytes of state a token; 0 if this engine's state cannot be stored."""
+    """Bytes of state a token."""
+    fixed_bytes: _builtins.int
+    """Bytes of state that do not grow with the tokens: recurrent state, or a sliding window."""
     @_builtins.property
     def prefill(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """Seconds to compute one prompt token: at a depth below 1,024 tokens, below 2,048, below 4,096 and so on."""
@@ -122,10 +145,11 @@ class Rates(_message.Message):
         restore: _builtins.float = ...,
         token_bytes: _builtins.int = ...,
         links: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        fixed_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "links", b"links", "prefill", b"prefill", "restore", b"restore", "save", b"save", "token_bytes", b"token_bytes"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["decode", b"decode", "fixed_bytes", b"fixed_bytes", "links", b"links", "prefill", b"prefill", "restore", b"restore", "save", b"save", "token_bytes", b"token_bytes"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -187,6 +211,7 @@ class Status(_message.Message):
     STORE_BYTES_FIELD_NUMBER: _builtins.int
     STORE_QUOTA_BYTES_FIELD_NUMBER: _builtins.int
     SERVICE_SECONDS_FIELD_NUMBER: _builtins.int
+    STORAGE_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Grows with every status of one epoch, so that a reader can ignore an older one."""
     state: Global___State.ValueType
@@ -211,6 +236,8 @@ class Status(_message.Message):
     store_quota_bytes: _builtins.int
     service_seconds: _builtins.float
     """Estimated seconds for which a request holds a slot."""
+    storage: _builtins.str
+    """How its engine's state is kept: "rows", "rows and checkpoints", "checkpoints", or "" if it cannot be."""
     @_builtins.property
     def worker(self) -> _indexer_pb2.Member: ...
     @_builtins.property
@@ -237,10 +264,11 @@ class Status(_message.Message):
         store_bytes: _builtins.int = ...,
         store_quota_bytes: _builtins.int = ...,
         service_seconds: _builtins.float = ...,
+        storage: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rates", b"rates", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_seconds", b"backlog_seconds", "context", b"context", "engine_pid", b"engine_pid", "model", b"model", "namespace", b"namespace", "pid", b"pid", "queued", b"queued", "rates", b"rates", "renderer", b"renderer", "sequence", b"sequence", "service_seconds", b"service_seconds", "slots", b"slots", "state", b"state", "store_bytes", b"store_bytes", "store_quota_bytes", b"store_quota_bytes", "wait_seconds", b"wait_seconds", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_seconds", b"backlog_seconds", "context", b"context", "engine_pid", b"engine_pid", "model", b"model", "namespace", b"namespace", "pid", b"pid", "queued", b"queued", "rates", b"rates", "renderer", b"renderer", "sequence", b"sequence", "service_seconds", b"service_seconds", "slots", b"slots", "state", b"state", "storage", b"storage", "store_bytes", b"store_bytes", "store_quota_bytes", b"store_quota_bytes", "wait_seconds", b"wait_seconds", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -317,7 +345,7 @@ class Rendering(_message.Message):
     MEDIA_FIELD_NUMBER: _builtins.int
     tokens: _builtins.bytes
     media: _builtins.bool
-    """The prompt has images or audio, for which `tokens` only holds placeholders."""
+    """The prompt goes on with something that has no tokens, such as an image; `tokens` are those before it."""
     def __init__(
         self,
         *,
@@ -359,6 +387,56 @@ class RenderResponse(_message.Message):
 Global___RenderResponse: _TypeAlias = RenderResponse  # noqa: Y015
 
 @_typing.final
+class QueryRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: _builtins.int
+    BODY_FIELD_NUMBER: _builtins.int
+    path: _builtins.str
+    """"/tokenize", "/detokenize", "/apply-template" or "/props". INVALID_ARGUMENT for any other."""
+    body: _builtins.bytes
+    """JSON; ignored for "/props"."""
+    def __init__(
+        self,
+        *,
+        path: _builtins.str = ...,
+        body: _builtins.bytes = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "path", b"path"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___QueryRequest: _TypeAlias = QueryRequest  # noqa: Y015
+
+@_typing.final
+class QueryResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    BODY_FIELD_NUMBER: _builtins.int
+    REFUSAL_FIELD_NUMBER: _builtins.int
+    body: _builtins.bytes
+    """The engine's JSON."""
+    @_builtins.property
+    def refusal(self) -> Global___Refusal: ...
+    def __init__(
+        self,
+        *,
+        body: _builtins.bytes = ...,
+        refusal: Global___Refusal | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "refusal", b"refusal", "result", b"result"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "refusal", b"refusal", "result", b"result"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    _WhichOneofReturnType_result: _TypeAlias = _typing.Literal["body", "refusal"]  # noqa: Y015
+    _WhichOneofArgType_result: _TypeAlias = _typing.Literal["result", b"result"]  # noqa: Y015
+    def WhichOneof(self, oneof_group: _WhichOneofArgType_result) -> _WhichOneofReturnType_result | None: ...
+
+Global___QueryResponse: _TypeAlias = QueryResponse  # noqa: Y015
+
+@_typing.final
 class GenerateRequest(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -369,6 +447,9 @@ class GenerateRequest(_message.Message):
     PREVIOUS_TURN_FIELD_NUMBER: _builtins.int
     MAX_WAIT_SECONDS_FIELD_NUMBER: _builtins.int
     WAITED_SECONDS_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    SALT_FIELD_NUMBER: _builtins.int
+    WARM_FIELD_NUMBER: _builtins.int
     endpoint: Global___Endpoint.ValueType
     body: _builtins.bytes
     """JSON, for one choice. Fields that pick slots or steer the engine's cache are ignored."""
@@ -382,6 +463,12 @@ class GenerateRequest(_message.Message):
     """Answer Busy if the wait for a slot is estimated to be longer. If absent, any wait is accepted."""
     waited_seconds: _builtins.float
     """How long the request has waited elsewhere; it keeps that place in the queue."""
+    tenant: _builtins.bytes
+    """A digest that names the caller's tenant; empty without keys. Tenants share no state, and take turns in the queue."""
+    salt: _builtins.bytes
+    """Divides a tenant's state further."""
+    warm: _builtins.bool
+    """Compute and store the prompt, and generate nothing: there are no body bytes."""
     @_builtins.property
     def rendering(self) -> Global___Rendering:
         """From a worker with the same `renderer`. If absent, this worker renders the body."""
@@ -396,10 +483,13 @@ class GenerateRequest(_message.Message):
         previous_turn: _builtins.bytes = ...,
         max_wait_seconds: _builtins.float | None = ...,
         waited_seconds: _builtins.float = ...,
+        tenant: _builtins.bytes = ...,
+        salt: _builtins.bytes = ...,
+        warm: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_wait_seconds", b"_max_wait_seconds", "max_wait_seconds", b"max_wait_seconds", "rendering", b"rendering"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wait_seconds", b"_max_wait_seconds", "body", b"body", "endpoint", b"endpoint", "max_wait_seconds", b"max_wait_seconds", "previous_turn", b"previous_turn", "rendering", b"rendering", "turn", b"turn", "waited_seconds", b"waited_seconds"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wait_seconds", b"_max_wait_seconds", "body", b"body", "endpoint", b"endpoint", "max_wait_seconds", b"max_wait_seconds", "previous_turn", b"previous_turn", "rendering", b"rendering", "salt", b"salt", "tenant", b"tenant", "turn", b"turn", "waited_seconds", b"waited_seconds", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_wait_seconds: _TypeAlias = _typing.Literal["max_wait_seconds"]  # noqa: Y015
     _WhichOneofArgType__max_wait_seconds: _TypeAlias = _typing.Literal["_max_wait_seconds", b"_max_wait_seconds"]  # noqa: Y015
@@ -740,6 +830,7 @@ class OfferResponse(_message.Message):
     SHAREABLE_TOKENS_FIELD_NUMBER: _builtins.int
     SHARE_SECONDS_FIELD_NUMBER: _builtins.int
     COMPUTING_FIELD_NUMBER: _builtins.int
+    SKETCH_FIELD_NUMBER: _builtins.int
     stored_tokens: _builtins.int
     """Leading tokens that FetchChunks would send now."""
     shareable_tokens: _builtins.int
@@ -748,6 +839,10 @@ class OfferResponse(_message.Message):
     """Estimated seconds that Share would take."""
     computing: _builtins.bool
     """Those tokens are still to be computed."""
+    sketch: _builtins.bytes
+    """A sketch of the rows that its engine computed for a fixed prompt. Workers whose sketches differ by more than
+    rounding have settings that differ, and take nothing from each other.
+    """
     def __init__(
         self,
         *,
@@ -755,10 +850,11 @@ class OfferResponse(_message.Message):
         shareable_tokens: _builtins.int = ...,
         share_seconds: _builtins.float = ...,
         computing: _builtins.bool = ...,
+        sketch: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["computing", b"computing", "share_seconds", b"share_seconds", "shareable_tokens", b"shareable_tokens", "stored_tokens", b"stored_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["computing", b"computing", "share_seconds", b"share_seconds", "shareable_tokens", b"shareable_tokens", "sketch", b"sketch", "stored_tokens", b"stored_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -806,8 +902,11 @@ class FetchChunksRequest(_message.Message):
     PREFIX_FIELD_NUMBER: _builtins.int
     SKIP_CHUNKS_FIELD_NUMBER: _builtins.int
     SKIP_NAMES_FIELD_NUMBER: _builtins.int
+    CHECKPOINT_FIELD_NUMBER: _builtins.int
     skip_chunks: _builtins.int
     """Leading whole chunks that the caller has."""
+    checkpoint: _builtins.bool
+    """The prefix ends at a checkpoint, whose file comes last: the caller's engine cannot be rolled back."""
     @_builtins.property
     def prefix(self) -> Global___Prefix: ...
     @_builtins.property
@@ -820,10 +919,11 @@ class FetchChunksRequest(_message.Message):
         prefix: Global___Prefix | None = ...,
         skip_chunks: _builtins.int = ...,
         skip_names: _abc.Iterable[_builtins.bytes] | None = ...,
+        checkpoint: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prefix", b"prefix"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prefix", b"prefix", "skip_chunks", b"skip_chunks", "skip_names", b"skip_names"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "prefix", b"prefix", "skip_chunks", b"skip_chunks", "skip_names", b"skip_names"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -857,8 +957,11 @@ class AdoptRequest(_message.Message):
     SOURCE_FIELD_NUMBER: _builtins.int
     PREFIX_FIELD_NUMBER: _builtins.int
     IDLE_SECONDS_FIELD_NUMBER: _builtins.int
+    SKETCH_FIELD_NUMBER: _builtins.int
     idle_seconds: _builtins.float
     """Seconds since the prefix was last used. Nothing that was used later is evicted for it."""
+    sketch: _builtins.bytes
+    """The source's, as in OfferResponse."""
     @_builtins.property
     def source(self) -> _indexer_pb2.Member:
         """The worker to fetch from."""
@@ -871,10 +974,11 @@ class AdoptRequest(_message.Message):
         source: _indexer_pb2.Member | None = ...,
         prefix: Global___Prefix | None = ...,
         idle_seconds: _builtins.float = ...,
+        sketch: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prefix", b"prefix", "source", b"source"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["idle_seconds", b"idle_seconds", "prefix", b"prefix", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["idle_seconds", b"idle_seconds", "prefix", b"prefix", "sketch", b"sketch", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

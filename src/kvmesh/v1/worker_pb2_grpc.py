@@ -44,6 +44,11 @@ class WorkerStub:
                 request_serializer=kvmesh_dot_v1_dot_worker__pb2.RenderRequest.SerializeToString,
                 response_deserializer=kvmesh_dot_v1_dot_worker__pb2.RenderResponse.FromString,
                 _registered_method=True)
+        self.Query = channel.unary_unary(
+                '/kvmesh.v1.Worker/Query',
+                request_serializer=kvmesh_dot_v1_dot_worker__pb2.QueryRequest.SerializeToString,
+                response_deserializer=kvmesh_dot_v1_dot_worker__pb2.QueryResponse.FromString,
+                _registered_method=True)
         self.Generate = channel.unary_stream(
                 '/kvmesh.v1.Worker/Generate',
                 request_serializer=kvmesh_dot_v1_dot_worker__pb2.GenerateRequest.SerializeToString,
@@ -108,6 +113,13 @@ class WorkerServicer:
 
     def Render(self, request, context):
         """Turns a request into tokens with the engine's own template and tokenizer. UNAVAILABLE: the engine is down.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Query(self, request, context):
+        """Asks the engine something that needs no slot and changes nothing. UNAVAILABLE: the engine is down.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -201,6 +213,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Render,
                     request_deserializer=kvmesh_dot_v1_dot_worker__pb2.RenderRequest.FromString,
                     response_serializer=kvmesh_dot_v1_dot_worker__pb2.RenderResponse.SerializeToString,
+            ),
+            'Query': grpc.unary_unary_rpc_method_handler(
+                    servicer.Query,
+                    request_deserializer=kvmesh_dot_v1_dot_worker__pb2.QueryRequest.FromString,
+                    response_serializer=kvmesh_dot_v1_dot_worker__pb2.QueryResponse.SerializeToString,
             ),
             'Generate': grpc.unary_stream_rpc_method_handler(
                     servicer.Generate,
@@ -307,6 +324,33 @@ class Worker:
             '/kvmesh.v1.Worker/Render',
             kvmesh_dot_v1_dot_worker__pb2.RenderRequest.SerializeToString,
             kvmesh_dot_v1_dot_worker__pb2.RenderResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Query(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvmesh.v1.Worker/Query',
+            kvmesh_dot_v1_dot_worker__pb2.QueryRequest.SerializeToString,
+            kvmesh_dot_v1_dot_worker__pb2.QueryResponse.FromString,
             options,
             channel_credentials,
             insecure,

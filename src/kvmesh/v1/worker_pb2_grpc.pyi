@@ -40,6 +40,8 @@ class WorkerStub:
     """Sends the worker's status now, and again when it changes. The stream ends when the worker does."""
     Render: _grpc.UnaryUnaryMultiCallable[_worker_pb2.RenderRequest, _worker_pb2.RenderResponse]
     """Turns a request into tokens with the engine's own template and tokenizer. UNAVAILABLE: the engine is down."""
+    Query: _grpc.UnaryUnaryMultiCallable[_worker_pb2.QueryRequest, _worker_pb2.QueryResponse]
+    """Asks the engine something that needs no slot and changes nothing. UNAVAILABLE: the engine is down."""
     Generate: _grpc.UnaryStreamMultiCallable[_worker_pb2.GenerateRequest, _worker_pb2.GenerateEvent]
     """Serves one request on the longest prefix that the fleet holds. Cancelling the call stops the work at any stage
     and frees the slot. UNAVAILABLE: the engine died; the request may be sent elsewhere.
@@ -80,6 +82,8 @@ class WorkerAsyncStub(WorkerStub):
     """Sends the worker's status now, and again when it changes. The stream ends when the worker does."""
     Render: _aio.UnaryUnaryMultiCallable[_worker_pb2.RenderRequest, _worker_pb2.RenderResponse]  # type: ignore[assignment]
     """Turns a request into tokens with the engine's own template and tokenizer. UNAVAILABLE: the engine is down."""
+    Query: _aio.UnaryUnaryMultiCallable[_worker_pb2.QueryRequest, _worker_pb2.QueryResponse]  # type: ignore[assignment]
+    """Asks the engine something that needs no slot and changes nothing. UNAVAILABLE: the engine is down."""
     Generate: _aio.UnaryStreamMultiCallable[_worker_pb2.GenerateRequest, _worker_pb2.GenerateEvent]  # type: ignore[assignment]
     """Serves one request on the longest prefix that the fleet holds. Cancelling the call stops the work at any stage
     and frees the slot. UNAVAILABLE: the engine died; the request may be sent elsewhere.
@@ -129,6 +133,14 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.RenderResponse, _abc.Awaitable[_worker_pb2.RenderResponse]]:
         """Turns a request into tokens with the engine's own template and tokenizer. UNAVAILABLE: the engine is down."""
+
+    @_abc_1.abstractmethod
+    def Query(
+        self,
+        request: _worker_pb2.QueryRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.QueryResponse, _abc.Awaitable[_worker_pb2.QueryResponse]]:
+        """Asks the engine something that needs no slot and changes nothing. UNAVAILABLE: the engine is down."""
 
     @_abc_1.abstractmethod
     def Generate(
