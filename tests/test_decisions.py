@@ -15,7 +15,7 @@ from kvmesh_worker.slots import Held
 
 CPU = Rates(prefill=(0.005, 0.01), decode=0.02, save=1e-5, restore=2e-5, token_bytes=20_000)
 GPU = replace(CPU, prefill=(0.0002,))
-NAMESPACE = b"n"
+NAMESPACE = bytes(16)
 
 
 def best(*fleet, prompt=4000):
@@ -85,15 +85,15 @@ def test_a_side_request_takes_the_slot_that_is_cheapest_to_lose(storable):
 
 def test_a_save_must_be_worth_the_requests_that_it_stalls():
     chat = held(*range(50_000), storable=True, saved=49_900)
-    assert decisions.saves_before_overwrite(chat, 49_900, CPU, stalled=1)
-    assert not decisions.saves_before_overwrite(chat, 49_900, CPU, stalled=4)
-    assert not decisions.saves_before_overwrite(chat, 49_900, GPU, stalled=1)
+    assert decisions.saves(49_900, 50_000, CPU, stalled=1)
+    assert not decisions.saves(49_900, 50_000, CPU, stalled=4)
+    assert not decisions.saves(49_900, 50_000, GPU, stalled=1)
     assert not decisions.saves_in_passing(chat, CPU, stalled=1)
     assert decisions.saves_in_passing(replace(chat, saved=0), CPU, stalled=1)
 
 
 def test_steps_keep_to_the_engines_batches_and_stop_at_forks():
-    assert decisions.step_end(100, 612, [], CPU) is None
+    assert decisions.step_end(100, 611, [], CPU) is None
     assert decisions.step_end(100, 5000, [], CPU) == 612
     assert decisions.step_end(100, 5000, [], GPU) == 100 + 9 * 512
     assert decisions.step_end(100, 5000, [50, 400, 900], GPU) == 400
@@ -119,3 +119,15 @@ async def test_the_queue_serves_the_oldest_first_and_survives_those_who_leave():
     queue.close()
     with pytest.raises(TurnedAway):
         await request(6)
+
+
+async def test_a_tenant_with_many_requests_does_not_hold_another_up():
+    queue, served = SlotQueue(1), []
+
+    async def request(arrived, tenant):
+        async with queue.turn(arrived, 60, lambda: None, tenant):
+            served.append(tenant)
+            await asyncio.sleep(0)
+
+    await asyncio.gather(*(request(arrived, bytes([tenant])) for arrived, tenant in enumerate(b"aaaaabb")))
+    assert b"".join(served) == b"ababaaa"

@@ -14,7 +14,7 @@ from redis import Redis
 
 from harness.conversations import WITH_LOGPROBS, events, matches_cold_run, user
 from harness.fleet import worker_id
-from harness.processes import KVMESH, eventually, free_port, send_and_hold
+from harness.processes import KVMESH, eventually, free_port, send_and_hold, wrapper
 from kvmesh.v1 import indexer_pb2, indexer_pb2_grpc
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_worker.store.chunk import Chunk
@@ -56,15 +56,13 @@ def test_an_engine_is_restarted_and_its_stored_state_used_again(up, ledger, how)
 
 
 def test_a_worker_whose_engine_cannot_start_still_serves_its_chunks(fleet, engine, tmp_path, ledger):
-    script = tmp_path / "engine"
-    script.write_text(f'#!/bin/sh\nexec "{engine}" "$@"\n')
-    script.chmod(0o755)
+    script = wrapper(tmp_path, f'exec "{engine}" "$@"')
     first, messages = fleet.add_worker(llama_server=script), [user(1, 600)]
     router = fleet.add_router().ready()
     ledger.turn(router, messages)
     (holder,) = router.workers()
     router.call(holder, "SaveSlot", pb.SaveSlotRequest(slot=0))
-    script.write_text("#!/bin/sh\necho out of memory; exit 1\n")
+    wrapper(tmp_path, "echo out of memory", "exit 1")
     os.kill(holder["engine_pid"], signal.SIGKILL)
     fleet.add_worker()
 
@@ -90,7 +88,9 @@ def test_a_peers_damaged_chunk_is_not_taken(fleet, ledger, bare):
     router = fleet.add_router().ready()
     ledger.turn(router, messages)
     router.http.post(f"/admin/workers/{worker_id(first)}/drain")
-    (file,) = (file for file in first.folder.glob("chunks-v1/*") if Chunk.from_header(file.read_bytes()).start == 1024)
+    (file,) = (
+        file for file in first.folder.glob("chunks-v1/*.chunk") if Chunk.from_header(file.read_bytes()).start == 1024
+    )
     file.write_bytes(file.read_bytes()[:-200] + bytes(200))
     fleet.add_worker()
     eventually(router.ready_workers)

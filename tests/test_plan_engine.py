@@ -16,10 +16,9 @@ import psutil
 import pytest
 from typer.testing import CliRunner
 
-import tiny_models
 from kvmesh_cli.main import app
 from kvmesh_cli.provision import programs
-from tiny_models import FEED_FORWARD, HEADS, LAYERS, WIDTH, tiny_model
+from tiny_models import tiny_model
 
 
 def llama_server():
@@ -63,40 +62,10 @@ def compute(client, tokens):
     client.post("/completion", json=request).raise_for_status()
 
 
-class LatentBuilder(tiny_models.Builder):
-    def deepseek2(self):
-        rank, rope, plain = 64, 32, 32
-        self.ends()
-        self.file.add_feed_forward_length(FEED_FORWARD)
-        self.file.add_head_count(HEADS)
-        self.file.add_head_count_kv(1)
-        self.file.add_key_length(rank + rope)
-        self.file.add_value_length(rank)
-        self.file.add_key_length_mla(plain + rope)
-        self.file.add_value_length_mla(plain)
-        self.file.add_rope_dimension_count(rope)
-        self.file.add_q_lora_rank(rank)
-        self.file.add_kv_lora_rank(rank)
-        self.file.add_leading_dense_block_count(LAYERS)
-        self.file.add_expert_feed_forward_length(FEED_FORWARD)
-        self.file.add_expert_shared_count(0)
-        shapes = {"q_a": (rank, WIDTH), "q_b": (HEADS * (plain + rope), rank), "kv_a_mqa": (rank + rope, WIDTH)}
-        shapes |= {"k_b": (HEADS, rank, plain), "v_b": (HEADS, plain, rank), "output": (WIDTH, HEADS * plain)}
-        shapes |= {"norm": (WIDTH,), "q_a_norm": (rank,), "kv_a_norm": (rank,)}
-        for layer in range(LAYERS):
-            for name, shape in shapes.items():
-                self.add(f"blk.{layer}.attn_{name}.weight", self.random.standard_normal(shape) / 10)
-            self.feed_forward(layer)
-
-
 @pytest.mark.parametrize("kv_type", ["f16", "q8_0", "q5_1", "q4_0"])
 @pytest.mark.parametrize("architecture", ["llama", "gemma3", "lfm2", "mamba", "deepseek2"])
-def test_predictions_match_a_real_slot_file_and_a_running_engine(architecture, kv_type, tmp_path, monkeypatch):
-    if architecture == "deepseek2":
-        monkeypatch.setitem(tiny_models.ARCHITECTURES, architecture, LatentBuilder.deepseek2)
-        LatentBuilder(model := tmp_path / "latent.gguf", architecture, 0).write()
-    else:
-        model = tiny_model(architecture)
+def test_predictions_match_a_real_slot_file_and_a_running_engine(architecture, kv_type, tmp_path):
+    model = tiny_model(architecture)
     options = ("--llama-server", llama_server(), "--threads", "1", "--", "-ctk", kv_type, "-ctv", kv_type)
     short = plan(model, "--slots", "2", "--ctx", "900", *options, cache=tmp_path)
     large = plan(model, "--slots", "2", "--ctx", "32768", *options, cache=tmp_path)

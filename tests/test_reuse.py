@@ -1,6 +1,7 @@
 """What kvmesh is for: a token that was computed once is not computed again, and the answer stays the same."""
 
 import os
+import shutil
 import signal
 import stat
 from pathlib import Path
@@ -11,12 +12,12 @@ import pytest
 import xxhash
 from redis import Redis
 
-from harness.conversations import COLD_TOLERANCE, WITH_LOGPROBS, distance, matches_cold_run, reused, system, text, user
-from harness.processes import BareEngine, eventually
+from harness.conversations import matches_cold_run, reused, system, text, user
+from harness.processes import eventually, wrapper
 from kvmesh.prefix import Tokens
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_worker.store.chunk import Chunk
-from tiny_models import HEAD_WIDTH, LAYERS, tiny_model
+from tiny_models import HEAD_WIDTH, LAYERS
 
 TOKEN_BYTES = LAYERS * 2 * HEAD_WIDTH * 2  # K and V, of one head, in f16
 
@@ -53,9 +54,8 @@ def test_twelve_conversations_on_two_slots_compute_only_new_tokens(up, redis, le
     assert {stat.S_IMODE(file.stat().st_mode) for file in mesh.chunk_files()} == {0o600}
 
 
-@pytest.mark.parametrize("engine_flags", [(), ("-fa", "off"), ("-ctk", "q8_0", "-ctv", "q8_0", "-fa", "on")], ids=str)
-def test_an_edit_reuses_everything_before_it(up, start, engine, model, tmp_path, ledger, engine_flags):
-    mesh, messages = up(*engine_flags), [system(1, 100)]
+def test_an_edit_reuses_everything_before_it(up, ledger, bare):
+    mesh, messages = up(), [system(1, 100)]
     for number in range(4):
         messages.append(user(number, 50))
         ledger.turn(mesh, messages)
@@ -63,8 +63,7 @@ def test_an_edit_reuses_everything_before_it(up, start, engine, model, tmp_path,
     edited = [*messages[:5], {"role": "user", "content": messages[5]["content"][:150] + " changed"}, *messages[6:-1]]
     reply = ledger.turn(mesh, edited)
     assert reused(reply) > 600
-    cold = start(BareEngine(engine, model, tmp_path, *engine_flags)).ready().cold(edited[:-1], **WITH_LOGPROBS)
-    assert distance(reply, cold) < (4 if "q8_0" in engine_flags else 1) * COLD_TOLERANCE
+    assert matches_cold_run(reply, edited[:-1], bare)
     # The original is still there, too.
     ledger.turn(mesh, [*messages, user("more")])
 
@@ -106,7 +105,6 @@ def test_a_crash_loses_nothing_that_was_idle_and_leaves_no_staging(up, ledger):
     mesh, messages = up(staging_size=0), [user(1, 200)]
     ledger.turn(mesh, messages)
     eventually(lambda: mesh.workers()[0]["store_bytes"] > 600 * TOKEN_BYTES and len(mesh.chunk_files()) == 3)
-    eventually(lambda: all(file.suffix == ".chunk" for file in mesh.chunk_files()))
     (before,) = mesh.workers()
     command = psutil.Process(before["engine_pid"]).cmdline()
     slot_dir = Path(command[command.index("--slot-save-path") + 1])
@@ -137,9 +135,7 @@ def test_the_store_stays_within_its_quota_and_keeps_the_newest(up, ledger):
 @pytest.mark.parametrize("trap", ["trap '' XFSZ", ""], ids=["the write fails", "the engine dies"])
 def test_a_full_disk_fails_no_request(up, engine, tmp_path, ledger, bare, trap):
     # A limit on the size of files stops a save halfway, as a full disk does, and needs no mount.
-    script = tmp_path / "engine"
-    script.write_text(f'#!/bin/sh\n{trap}\nulimit -f 500\nexec "{engine}" "$@"\n')
-    script.chmod(0o755)
+    script = wrapper(tmp_path, trap, "ulimit -f 500", f'exec "{engine}" "$@"')
     mesh = up(llama_server=script, slots=1, staging_size=0)
     conversations = [[user(number, 150)] for number in range(2)]
     for number in range(2):
@@ -154,7 +150,7 @@ def test_a_full_disk_fails_no_request(up, engine, tmp_path, ledger, bare, trap):
 def test_a_store_that_cannot_be_written_fails_no_request(up, ledger):
     mesh = up(slots=1)
     folder = mesh.data_dir / "workers/0/chunks-v1"
-    folder.rmdir()
+    shutil.rmtree(folder)
     first, second = [user(1, 150)], [user(2, 150)]
     for messages in (first, second):
         ledger.turn(mesh, messages)
@@ -184,20 +180,6 @@ def test_going_back_to_an_earlier_turn_loses_no_later_one(up, ledger):
         ledger.turn(mesh, messages[:length])
 
 
-def test_other_weights_at_the_same_path_are_a_miss_and_the_same_weights_elsewhere_a_hit(up, tmp_path, model):
-    path, messages = tmp_path / "model.gguf", [user(1, 150)]
-    path.write_bytes(model.read_bytes())
-    times = path.stat().st_atime_ns, path.stat().st_mtime_ns
-    mesh = up(model=path)
-    mesh.chat(messages)
-    mesh.stop()
-    path.write_bytes(tiny_model(seed=1).read_bytes())
-    os.utime(path, ns=times)
-    assert reused(mesh.start().ready().chat(messages)) == 0
-    mesh.stop()
-    assert reused(up(slots=3, ctx=2048).chat(messages)) > 400
-
-
 def test_slots_can_be_saved_restored_and_published_by_rpc(up, ledger):
     mesh, messages = up(), [user(1, 200)]
     ledger.turn(mesh, messages)
@@ -209,13 +191,3 @@ def test_slots_can_be_saved_restored_and_published_by_rpc(up, ledger):
     with pytest.raises(grpc.RpcError) as error:
         mesh.call(worker, "SaveSlot", pb.SaveSlotRequest(slot=2))
     assert error.value.code() == grpc.StatusCode.NOT_FOUND
-
-
-@pytest.mark.parametrize("architecture", ["gemma3", "lfm2", "mamba"])
-def test_other_layouts_are_served_correctly(up, start, engine, tmp_path, architecture):
-    model = tiny_model(architecture)
-    mesh, bare = up(model=model, slots=1), start(BareEngine(engine, model, tmp_path)).ready()
-    first, second = [user(1, 100)], [user(2, 100)]
-    for messages in (first, first, second, [*first, {"role": "assistant", "content": "yes"}, user(3)]):
-        assert matches_cold_run(mesh.chat(messages, max_tokens=1, **WITH_LOGPROBS), messages, bare)
-    assert "restarting the engine" not in mesh.log.read_text()

@@ -16,10 +16,13 @@ from harness.conversations import common_length
 from harness.slot_files import Shape, slot_file
 from kvmesh.prefix import Tokens, chunk_names
 from kvmesh.tasks import Notifier
-from kvmesh_worker import slot_file as reader
+from kvmesh_worker.slot_file import parse as reader
+from kvmesh_worker.slot_file.frame import Frame
+from kvmesh_worker.slot_file.layout import UnknownLayout
+from kvmesh_worker.store.chunk import Kind
 from kvmesh_worker.store.store import ChunkStore
 
-NAMESPACE = bytes(range(16))
+NAMESPACE, CHECKPOINTED = bytes(range(16)), bytes(range(1, 17))
 
 row_sizes = st.integers(1, 6).map(lambda elements: 2 * elements)
 shapes = st.builds(
@@ -39,8 +42,8 @@ def parse(path, data):
 
 
 class Bench:
-    def __init__(self, folder, quota=1 << 30):
-        self.folder, self.quota = Path(folder), quota
+    def __init__(self, folder, quota=1 << 30, namespace=NAMESPACE):
+        self.folder, self.quota, self.namespace = Path(folder), quota, namespace
         self.reopen()
 
     def reopen(self):
@@ -48,14 +51,15 @@ class Bench:
 
     def save(self, data, prompt_end):
         source = self.folder / "saved"
-        asyncio.run(self.store.cut(NAMESPACE, source, parse(source, data), prompt_end))
+        asyncio.run(self.store.cut(self.namespace, source, parse(source, data), prompt_end))
 
     def restore(self, shape, tokens):
         """The file for the longest stored prefix, written over an old one, and that prefix's length."""
-        target, match = self.folder / "assembled", self.store.match(NAMESPACE, Tokens.of(tokens))
+        target, match = self.folder / "assembled", self.store.match(self.namespace, Tokens.of(tokens))
         layout = parse(target, slot_file(shape, [1] * 40)).layout
         if match.length:
-            asyncio.run(self.store.assemble(match, layout, Tokens.of(tokens), target))
+            frame = Frame(layout, Tokens.of(tokens[: match.length]), match.last.payload_bytes)
+            asyncio.run(self.store.assemble(match, layout, frame, target))
         return target.read_bytes(), match.length
 
 
@@ -104,6 +108,33 @@ def test_eviction_never_orphans_a_chunk_and_what_matches_is_right(seed, blocks):
             assert [bench.restore(shape, prompt)[1] for prompt in prompts] == list(map(len, prompts))
 
 
+@given(shapes, shapes, st.sampled_from([(0, 24), (100, 0), (300, 8)]), lengths, st.booleans())
+def test_a_checkpoint_round_trips_between_engines_and_only_at_its_position(source, target, fixed, length, full):
+    window, recurrent = fixed
+    source = replace(source, window=window, recurrent=recurrent, full=full or window > 0)
+    target = replace(source, version=target.version, streams=target.streams, transposed=target.transposed)
+    tokens = list(range(length))
+    with tempfile.TemporaryDirectory() as folder:
+        bench = Bench(folder, namespace=CHECKPOINTED)
+        bench.save(slot_file(source, tokens), length)
+        bench.reopen()
+        assert bench.restore(target, [*tokens[:-1], -5])[1] == 0
+        data, restored = bench.restore(target, [*tokens, 5])
+        expected = slot_file(target, tokens)
+        assert (data[: len(expected)], restored) == (expected, length)
+        # What follows, for a state shorter than its window, is that state again as a checkpoint of the engine's.
+        assert len(parse(Path(folder) / "again", data).states) == 1 + (target.version == 4 and length <= window)
+
+
+def test_checkpoints_are_thinned_but_an_edit_never_costs_much_more_than_it_must(tmp_path):
+    bench, shape, tokens = Bench(tmp_path, namespace=CHECKPOINTED), Shape(recurrent=8), list(range(2000))
+    for end in range(20, 2001, 20):
+        bench.save(slot_file(shape, tokens[:end]), end)
+    assert sum(chunk.kind != Kind.ROWS for chunk in bench.store.tree.chunks.values()) <= 15
+    for edit in range(0, 2001, 10):
+        assert edit - bench.store.match(CHECKPOINTED, Tokens.of(tokens[:edit])).length <= max(20, 2000 - edit)
+
+
 def test_the_oldest_leaves_go_first_and_use_counts_after_a_restart(tmp_path):
     bench, shared = Bench(tmp_path, quota=4 * 8192), [0] * 256
     a, b, c, d = ([*shared, *[token] * 256] for token in (1, 2, 3, 4))
@@ -139,7 +170,7 @@ def test_a_slot_file_must_parse_to_its_last_byte(shape, data):
     gap, short = slot_file(shape, [5, 6, 7], order=[0, 2, 2]), slot_file(shape, [5, 6, 7], order=[0, 1])
     with tempfile.TemporaryDirectory() as folder:
         for broken in (cut, whole + b"\0", gap, short, slot_file(replace(shape, version=3), [5, 6, 7])):
-            with pytest.raises(reader.UnknownLayout):
+            with pytest.raises(UnknownLayout):
                 parse(Path(folder) / "slot", broken)
 
 
@@ -147,7 +178,7 @@ def test_a_slot_file_must_parse_to_its_last_byte(shape, data):
 def test_a_damaged_slot_file_is_refused_or_read_but_never_crashes_the_parser(shape, data):
     damaged = bytearray(slot_file(shape, [5, 6, 7]))
     damaged[data.draw(st.integers(0, len(damaged) - 1))] = data.draw(st.integers(0, 255))
-    with tempfile.TemporaryDirectory() as folder, suppress(reader.UnknownLayout):
+    with tempfile.TemporaryDirectory() as folder, suppress(UnknownLayout):
         assert len(parse(Path(folder) / "slot", damaged).tokens) == 3
 
 

@@ -127,6 +127,42 @@ class Builder:
             self.attention(layer)
             self.feed_forward(layer)
 
+    def deepseek2(self):
+        """Latent attention, which has no V."""
+        rank, rope, plain = 64, 32, 32
+        self.ends()
+        self.file.add_feed_forward_length(FEED_FORWARD)
+        self.file.add_head_count(HEADS)
+        self.file.add_head_count_kv(1)
+        self.file.add_key_length(rank + rope)
+        self.file.add_value_length(rank)
+        self.file.add_key_length_mla(plain + rope)
+        self.file.add_value_length_mla(plain)
+        self.file.add_rope_dimension_count(rope)
+        self.file.add_q_lora_rank(rank)
+        self.file.add_kv_lora_rank(rank)
+        self.file.add_leading_dense_block_count(LAYERS)
+        self.file.add_expert_feed_forward_length(FEED_FORWARD)
+        self.file.add_expert_shared_count(0)
+        shapes = {"q_a": (rank, WIDTH), "q_b": (HEADS * (plain + rope), rank), "kv_a_mqa": (rank + rope, WIDTH)}
+        shapes |= {"k_b": (HEADS, rank, plain), "v_b": (HEADS, plain, rank)}
+        for layer in range(LAYERS):
+            for name, shape in shapes.items():
+                self.add(f"blk.{layer}.attn_{name}.weight", self.random.standard_normal(shape) / np.sqrt(shape[-1]))
+            self.input_norm(f"blk.{layer}.attn_norm.weight")
+            self.add(f"blk.{layer}.attn_q_a_norm.weight", np.full(rank, 2.5))
+            self.add(f"blk.{layer}.attn_kv_a_norm.weight", np.ones(rank))
+            self.projection(f"blk.{layer}.attn_output.weight", HEADS * plain, MIXER_GAIN)
+            self.feed_forward(layer)
+
+    def qwen2vl(self):
+        """Positions in several dimensions, which add an extension to each cell."""
+        self.llama()
+        self.file.add_rope_dimension_sections([8, 12, 12, 0])
+        for layer in range(LAYERS):
+            for name, width in (("q", WIDTH), ("k", HEAD_WIDTH), ("v", HEAD_WIDTH)):
+                self.add(f"blk.{layer}.attn_{name}.bias", np.zeros(width))
+
     def wide(self):
         """For benchmarks: 256 KiB of state a token, twice that of an 8B model, and little else to compute."""
         self.ends()
@@ -256,7 +292,7 @@ class Builder:
 
 
 ARCHITECTURES = ("llama", "gemma3", "lfm2", "mamba")
-KINDS = (*ARCHITECTURES, "wide")
+KINDS = (*ARCHITECTURES, "deepseek2", "qwen2vl", "wide")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Write a tiny random-weight model and print its path.")

@@ -47,6 +47,16 @@ class Rates:
             start = stop
         return seconds
 
+    def weight(self, tokens: int) -> float:
+        """The size of the state after that many tokens, counted in tokens."""
+        return tokens and tokens + self.fixed_bytes / max(self.token_bytes, 1024)
+
+    def saving(self, tokens: int) -> float:
+        return self.weight(tokens) * self.save
+
+    def restoring(self, tokens: int) -> float:
+        return self.weight(tokens) * self.restore
+
     def worth(self, start: int, end: int) -> float:
         """The most seconds worth spending to avoid computing those tokens.
 

@@ -76,6 +76,11 @@ def digest(*parts: bytes) -> Name:
     return hasher.digest(NAME_BYTES)
 
 
+def rewinds(namespace: Name) -> bool:
+    """Whether state in this namespace can be cut at any token. Other state is usable only at a checkpoint."""
+    return namespace[:1] == b"\0"
+
+
 def scoped(namespace: Name, tenant: bytes, salt: bytes) -> Name:
     """The root of one tenant's chunks. It begins as the engine's namespace does, which shows who can use them."""
     if not (tenant or salt):

@@ -59,8 +59,8 @@ def distance(first, second):
     return max(abs(one[token] - other.get(token, floor)) for token in list(one)[:5])
 
 
-def matches_cold_run(reply, messages, bare):
-    return distance(reply, bare.cold(messages, max_tokens=1, **WITH_LOGPROBS)) < COLD_TOLERANCE
+def matches_cold_run(reply, messages, bare, **fields):
+    return distance(reply, bare.cold(messages, max_tokens=1, **fields, **WITH_LOGPROBS)) < COLD_TOLERANCE
 
 
 class Ledger:

@@ -12,7 +12,7 @@ TOKEN = "the fleet's secret"
 
 class Fleet:
     def __init__(self, start, folder, redis, worker_options, **shared_options):
-        self._start, self._folder, self._worker_options = start, folder, worker_options
+        self._start, self.folder, self._worker_options = start, folder, worker_options
         self._shared = shared_options
         self.redis, self.workers = redis, []
         self.indexer = self.add_indexer()
@@ -23,16 +23,16 @@ class Fleet:
     def add_indexer(self):
         port, tls = free_port(), {name: value for name, value in self._shared.items() if name != "tls_ca"}
         process = Process(
-            self._command("indexer", port=port, redis=self.redis.url, **tls), self._folder / f"indexer-{port}.log"
+            self._command("indexer", port=port, redis=self.redis.url, **tls), self.folder / f"indexer-{port}.log"
         )
         process.address = f"127.0.0.1:{port}"
         return self._start(process)
 
-    def add_worker(self, **options):
-        port, folder = options.pop("port", None) or free_port(), self._folder / f"worker-{len(self.workers)}"
+    def add_worker(self, *engine_flags, env=None, **options):
+        port, folder = options.pop("port", None) or free_port(), self.folder / f"worker-{len(self.workers)}"
         defaults = {"indexer": self.indexer.address, "advertise": f"127.0.0.1:{port}", "port": port, "data_dir": folder}
         command = self._command("worker", **self._worker_options | self._shared | defaults | {"grace": 20} | options)
-        process = Process(command, folder.with_suffix(".log"))
+        process = Process([*command, "--", *engine_flags], folder.with_suffix(".log"), env)
         process.folder = folder
         self.workers.append(self._start(process))
         return process
@@ -41,7 +41,7 @@ class Fleet:
         """Not waited for."""
         port, address = free_port(), (indexer or self.indexer).address
         options = {"port": port, "grpc_port": free_port(), "indexer": address, "workers": len(self.workers), **options}
-        router = Kvmesh(self._command("router", **options, **self._shared), self._folder / f"router-{port}.log", port)
+        router = Kvmesh(self._command("router", **options, **self._shared), self.folder / f"router-{port}.log", port)
         router.token = TOKEN
         return self._start(router)
 

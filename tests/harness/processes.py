@@ -50,6 +50,14 @@ def flags(**options):
     return [f"--{name.replace('_', '-')}={value}" for name, value in options.items() if value is not None]
 
 
+def wrapper(folder, *lines):
+    """A shell script that stands in for llama-server."""
+    script = folder / "engine"
+    script.write_text("\n".join(["#!/bin/sh", *lines, ""]))
+    script.chmod(0o755)
+    return script
+
+
 class Process:
     def __init__(self, command, log, env=None):
         self.command, self.log = [str(word) for word in command], log
@@ -148,7 +156,7 @@ class Up(Kvmesh):
         return self.start().ready()
 
     def chunk_files(self):
-        return sorted(self.data_dir.glob("workers/*/chunks-v1/*"))
+        return sorted(self.data_dir.glob("workers/*/chunks-v1/*.chunk"))
 
     def stored_bytes(self):
         return sum(file.stat().st_size for file in self.chunk_files())

@@ -1,21 +1,23 @@
-"""Moves state between an engine's slots and the worker's saved files and chunk store. No fault here fails a request."""
+"""Moves state between an engine's slots and the saved files and chunk store. No fault here fails a request."""
 
 import asyncio
 import time
 from collections.abc import Awaitable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import structlog
 
-from kvmesh.prefix import Name, Tokens
+from kvmesh.prefix import Name, Tokens, rewinds
 from kvmesh.tasks import Background, in_thread
-from kvmesh_worker import slot_file
 from kvmesh_worker.engine import Engine, EngineDown, StateRefused
 from kvmesh_worker.meter import Meter
+from kvmesh_worker.slot_file import parse
+from kvmesh_worker.slot_file.frame import Frame
+from kvmesh_worker.slot_file.layout import Layout, SlotFile, UnknownLayout
 from kvmesh_worker.slots import Held, Slot
-from kvmesh_worker.staging import StagedFile, Staging
+from kvmesh_worker.staging import Saved, StagedFile, Staging
 from kvmesh_worker.store.chunk import DamagedChunk
 from kvmesh_worker.store.store import ChunkStore
 from kvmesh_worker.store.tree import Match
@@ -23,12 +25,22 @@ from kvmesh_worker.store.tree import Match
 log = structlog.get_logger()
 
 _FUSE_SECONDS = 300
-_FAULTS = (StateRefused, slot_file.UnknownLayout, OSError)
+_FAULTS = (StateRefused, UnknownLayout, OSError)
 
 
-def _parse(path: Path) -> slot_file.SlotFile:
+def _read(path: Path, layout: Layout, held: Held) -> SlotFile:
+    """Raises unless every byte parses and the file agrees with what was last run in the slot."""
     with path.open("rb", buffering=0) as file:
-        return slot_file.parse(file.fileno())
+        if layout.opaque:
+            tokens = parse.read_tokens(file.fileno()) if held.unknown else held.tokens
+            parsed = parse.parse_opaque(file.fileno(), layout, tokens)
+        else:
+            parsed = parse.parse(file.fileno())
+    if parsed.layout != layout or parsed.tokens.shared_with(held.tokens) < len(held.tokens):
+        raise StateRefused("the slot does not hold the prompt that was last run in it")
+    # Of the engine's own checkpoints, the one to keep is the last that the next turn is sure to extend.
+    earlier = [state for state in parsed.states[:-1] if 0 < state.position <= max(held.boundary, held.mark)]
+    return replace(parsed, states=(*earlier[-1:], *parsed.states[-1:]))
 
 
 class _Fuse:
@@ -63,14 +75,21 @@ class Archive:
         self._saving, self._restoring = _Fuse(), _Fuse()
 
     def longest(self, namespace: Name, tokens: Tokens) -> int:
-        hot = (shared for _, shared in self.staging.holding(namespace, tokens))
-        return max([self.store.match(namespace, tokens).length, *hot])
+        staged = (length for _, length in self.staging.holding(namespace, tokens))
+        return max([self.store.match(namespace, tokens).length, *staged])
 
     async def flush(self) -> None:
         """Returns when all that has been saved so far is in the store."""
         await self._cuts.join()
 
-    async def save(self, engine: Engine, slot: Slot, meter: Meter) -> None:
+    async def prepare(self, meter: Meter) -> None:
+        """Allocates a file for the sequence that was used last, so that the first restore is as quick as later ones."""
+        tree = self.store.tree
+        if newest := max(tree.leaves, key=tree.used.__getitem__, default=None):
+            with suppress(OSError):
+                await self.staging.make_spare(meter.file_bytes(tree.chunks[newest].end))
+
+    async def save(self, engine: Engine, slot: Slot, meter: Meter, *, anchor: bool) -> None:
         """Reveals all of the slot's tokens. Cutting the file into chunks goes on in the background."""
         held, layout = slot.held, engine.facts.layout
         if not (layout and held.storable and held.length):
@@ -79,37 +98,38 @@ class Archive:
             if self._saving.blown:
                 raise StateRefused("saving has crashed the engine")
             async with AsyncExitStack() as stack:
-                blank = self.staging.blank(slot_file.file_size(layout, held.length), recycle=False)
-                file = await stack.enter_async_context(blank)
-                meter.save.add(held.length, await self._saving.watch(engine.save(slot.id, file.path)))
-                parsed = await in_thread(_parse, file.path)
-                if parsed.layout != layout or parsed.tokens.shared_with(held.tokens) < len(held.tokens):
-                    raise StateRefused("the slot does not hold the prompt that was last run in it")
-                prompt_end = min(held.prompt_end, len(parsed.tokens))
-                self.staging.mark_saved(file, held.namespace, parsed.tokens, prompt_end)
-                slot.held = replace(
-                    held, tokens=parsed.tokens, unknown=0, prompt_end=prompt_end, saved=len(parsed.tokens)
-                )
-                self._cuts.spawn(self._cut(slot.held, file, parsed, stack.pop_all()))
+                file = await stack.enter_async_context(self.staging.blank(meter.file_bytes(held.length), recycle=False))
+                seconds = await self._saving.watch(engine.save(slot.id, file.path))
+                parsed = await in_thread(_read, file.path, layout, held)
+                length, prompt_end = len(parsed.tokens), min(held.prompt_end, len(parsed.tokens))
+                stops = tuple(state.position for state in parsed.states)
+                self.staging.mark_saved(file, Saved(held.namespace, parsed.tokens, prompt_end, stops))
+                meter.saved(length, file.size, seconds)
+                slot.held = replace(held, tokens=parsed.tokens, unknown=0, prompt_end=prompt_end, saved=length)
+                self._cuts.spawn(self._cut(slot.held, file, parsed, anchor, stack.pop_all()))
         except _FAULTS as error:
             log.warning("could not save a slot", slot=slot.id, reason=str(error))
-            slot.held = replace(held, storable=False)
+            # If we cannot learn what it holds, and the engine cannot go back in it, a checkpoint is the safer start.
+            unusable = held.unknown and not (rewinds(held.namespace) or held.mark)
+            slot.held = Held() if unusable else replace(held, storable=False)
 
-    async def _cut(self, held: Held, file: StagedFile, parsed: slot_file.SlotFile, in_use: AsyncExitStack) -> None:
+    async def _cut(self, held: Held, file: StagedFile, parsed: SlotFile, anchor: bool, in_use: AsyncExitStack) -> None:
         async with in_use, self._cutting:
             try:
-                await self.store.cut(held.namespace, file.path, parsed, held.prompt_end)
+                await self.store.cut(held.namespace, file.path, parsed, held.prompt_end, anchor=anchor)
             except _FAULTS as error:
                 log.warning("could not store a saved slot", reason=str(error))
+            # Only a file that can be cut anywhere serves other prompts as it is.
+            file.saved = None if parsed.states else file.saved
 
-    async def restore(
-        self, engine: Engine, slot: Slot, meter: Meter, namespace: Name, prompt: Tokens, have: int
-    ) -> bool:
-        """Loads the best saved prefix of the prompt, if that beats computing on from `have` tokens."""
-        while not self._restoring.blown and (source := self._best_source(meter, namespace, prompt, have)):
+    async def restore(self, engine: Engine, slot: Slot, meter: Meter, namespace: Name, wanted: Tokens) -> bool:
+        """Loads the best saved prefix, if that beats computing on from what the slot holds."""
+        if not rewinds(namespace) and self.longest(namespace, wanted) > self.store.match(namespace, wanted).length:
+            await self.flush()
+        while not self._restoring.blown and (source := self._best_source(meter, slot.held, namespace, wanted)):
             try:
                 if isinstance(source, Match):
-                    await self._restore_chunks(engine, slot, meter, source, prompt)
+                    await self._restore_chunks(engine, slot, meter, source, wanted[: source.length])
                 else:
                     await self._restore_file(engine, slot, meter, source)
                 return True
@@ -119,41 +139,41 @@ class Archive:
                 log.warning("could not restore a slot", slot=slot.id, reason=str(error))
                 if isinstance(source, Match):
                     break
-                source.tokens, have = Tokens(), slot.held.usable(namespace, prompt)
+                source.saved = None
         return False
 
-    def _best_source(self, meter: Meter, namespace: Name, prompt: Tokens, have: int) -> Match | StagedFile | None:
-        rates, match = meter.rates, self.store.match(namespace, prompt)
-        options: list[tuple[Match | StagedFile, int, float]] = [
-            (file, shared, len(file.tokens) * meter.load.seconds)
-            for file, shared in self.staging.holding(namespace, prompt)
-        ]
-        options.append((match, match.length, match.length * rates.restore))
-        # The engine always computes the prompt's last token.
-        won = [rates.worth(have, min(length, len(prompt) - 1)) - seconds for _, length, seconds in options]
+    def _best_source(self, meter: Meter, held: Held, namespace: Name, wanted: Tokens) -> Match | StagedFile | None:
+        rates, match, have = meter.rates, self.store.match(namespace, wanted), held.usable(namespace, wanted)
+        options: list[tuple[Match | StagedFile, int, float]] = [(match, match.length, rates.restoring(match.length))]
+        for file, length in self.staging.holding(namespace, wanted) if rewinds(namespace) else ():
+            options.append((file, length, len(file.saved.tokens if file.saved else ()) * meter.load.seconds))
+        won = [rates.worth(have, length) - seconds for _, length, seconds in options]
         return options[won.index(max(won))][0] if max(won) > 0 else None
 
-    async def _restore_chunks(self, engine: Engine, slot: Slot, meter: Meter, match: Match, prompt: Tokens) -> None:
-        layout, last = engine.facts.layout, match.pieces[-1].chunk
+    async def _restore_chunks(self, engine: Engine, slot: Slot, meter: Meter, match: Match, tokens: Tokens) -> None:
+        layout = engine.facts.layout
         assert layout, "only an engine with a layout has chunks in its namespace"
-        with self.store.pinned(last.name):
-            async with self.staging.blank(slot_file.file_size(layout, match.length), recycle=True) as file:
+        frame = Frame(layout, tokens, match.checkpoint.payload_bytes if match.checkpoint else 0)
+        with self.store.pinned(match.last.name):
+            async with self.staging.blank(frame.size, recycle=True) as file:
                 started = time.perf_counter()
-                await self.store.assemble(match, layout, prompt, file.path)
-                meter.assemble.add(match.length, time.perf_counter() - started)
-                await self._load(engine, slot, meter, file.path, last.namespace, prompt[: match.length])
+                await self.store.assemble(match, layout, frame, file.path)
+                meter.assemble.add(meter.rates.weight(len(tokens)), time.perf_counter() - started)
+                await self._load(engine, slot, meter, file.path, match.last.namespace, tokens)
 
     async def _restore_file(self, engine: Engine, slot: Slot, meter: Meter, file: StagedFile) -> None:
+        saved = file.saved
         async with self.staging.use(file):
             # A file that is cut short would abort the engine.
-            if file.path.stat().st_size != file.size:
+            if not saved or file.path.stat().st_size != file.size:
                 raise StateRefused("the saved file has changed")
-            self.store.touch(self.store.match(file.namespace, file.tokens))
-            await self._load(engine, slot, meter, file.path, file.namespace, file.tokens)
+            self.store.touch(self.store.match(saved.namespace, saved.tokens))
+            await self._load(engine, slot, meter, file.path, saved.namespace, saved.tokens)
 
     async def _load(
         self, engine: Engine, slot: Slot, meter: Meter, path: Path, namespace: Name, tokens: Tokens
     ) -> None:
-        slot.held = Held()
-        meter.load.add(len(tokens), await self._restoring.watch(engine.restore(slot.id, path)))
-        slot.held = Held(namespace, tokens, prompt_end=len(tokens), saved=len(tokens), storable=True)
+        slot.held, length = Held(), len(tokens)
+        meter.load.add(meter.rates.weight(length), await self._restoring.watch(engine.restore(slot.id, path)))
+        floor = 0 if rewinds(namespace) else length
+        slot.held = Held(namespace, tokens, prompt_end=length, saved=length, storable=True, floor=floor)

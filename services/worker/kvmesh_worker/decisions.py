@@ -20,10 +20,10 @@ def return_chance(idle_seconds: float) -> float:
 
 
 def displace_seconds(held: Held, rates: Rates) -> float:
-    return held.length * rates.save if held.unsaved else 0
+    return rates.saving(held.length) if held.unsaved else 0
 
 
-def choose_slot(free: Sequence[tuple[Held, float]], namespace: Name, prompt: Tokens, stored: int, rates: Rates) -> int:
+def choose_slot(free: Sequence[tuple[Held, float]], namespace: Name, wanted: Tokens, stored: int, rates: Rates) -> int:
     """The index of the cheapest of the free slots, each given with its idle seconds.
 
     `stored` tokens of the prompt could be restored into any of them. Ties go to the first, since neighbouring slots
@@ -31,34 +31,34 @@ def choose_slot(free: Sequence[tuple[Held, float]], namespace: Name, prompt: Tok
     """
 
     def seconds(held: Held, idle: float) -> float:
-        usable = held.usable(namespace, prompt)
-        start = rates.compute(usable, len(prompt))
+        usable = held.usable(namespace, wanted)
+        start = rates.compute(usable, len(wanted))
         if stored > usable:
-            start = min(start, stored * rates.restore + rates.compute(stored, len(prompt)))
-        if held.continued_by(namespace, prompt):
+            start = min(start, rates.restoring(stored) + rates.compute(stored, len(wanted)))
+        if held.continued_by(namespace, wanted):
             return start
-        return_trip = held.length * rates.restore if held.storable else rates.compute(usable, held.length)
+        return_trip = rates.restoring(held.length) if held.storable else rates.compute(usable, held.length)
         return start + displace_seconds(held, rates) + return_chance(idle) * return_trip
 
     return min(range(len(free)), key=lambda index: seconds(*free[index]))
 
 
-def saves_before_overwrite(held: Held, kept: int, rates: Rates, *, stalled: int) -> bool:
-    """`kept` tokens survive anyway, in the slot or in the store. A save stalls every running request."""
-    return held.storable and kept < held.length and rates.worth(kept, held.length) > held.length * rates.save * stalled
+def saves(kept: int, length: int, rates: Rates, *, stalled: int) -> bool:
+    """Whether to save a slot whose tokens beyond `kept` are about to be lost. A save stalls every running request."""
+    return kept < length and rates.worth(kept, length) > rates.saving(length) * stalled
 
 
 def saves_in_passing(held: Held, rates: Rates, *, stalled: int) -> bool:
     """Whether to save a slot that is in no danger yet, while the engine has other work."""
     at_risk = _LOSS_CHANCE * rates.compute(held.saved, held.length)
-    return held.storable and at_risk > held.length * rates.save * stalled
+    return held.storable and at_risk > rates.saving(held.length) * stalled
 
 
-def step_end(done: int, prompt_length: int, forks: Sequence[int], rates: Rates) -> int | None:
-    """Where to pause next in a prompt, or None if the rest is computed together with the reply."""
+def step_end(done: int, limit: int, stops: Sequence[int], rates: Rates) -> int | None:
+    """Where to pause next in a prompt, up to `limit`, or None if the rest is computed together with the reply."""
     batches = max(1, int(_STEP_SECONDS / rates.compute(done, done + _STEP_TOKENS)))
-    end = done + _STEP_TOKENS * min(batches, (prompt_length - done - 1) // _STEP_TOKENS)
-    return min((stop for stop in (end, *forks) if done < stop < prompt_length), default=None)
+    end = done + _STEP_TOKENS * min(batches, (limit - done) // _STEP_TOKENS)
+    return min((stop for stop in (end, *stops) if done < stop <= limit), default=None)
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def gain(offer: Offer, resident: int, stored: int, rates: Rates) -> float:
     have = max(resident, stored)
     if offer.tokens <= have:
         return 0
-    moving = (offer.tokens - (stored if stored > resident else 0)) * rates.restore
+    moving = rates.restoring(offer.tokens) - (rates.restoring(stored) if stored > resident else 0)
     if offer.peer:
         moving += rates.fetch(offer.peer, offer.tokens - stored)
     won = rates.worth(have, offer.tokens) - moving

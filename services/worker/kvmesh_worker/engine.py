@@ -7,8 +7,10 @@ from typing import Protocol
 
 import msgspec
 
+from kvmesh.errors import BadRequest
 from kvmesh.prefix import Name, Tokens
-from kvmesh_worker.slot_file import Layout
+from kvmesh.v1 import worker_pb2 as pb
+from kvmesh_worker.slot_file.layout import Layout
 
 Emit = Callable[[bytes], Awaitable[None]]
 
@@ -23,10 +25,25 @@ class StateRefused(Exception):
 
 @dataclass(frozen=True)
 class Request:
-    """One choice of an OpenAI chat or completion request. Values stay exactly as the client wrote them."""
+    """A request for one choice. Values stay exactly as the client wrote them."""
 
-    chat: bool
+    endpoint: pb.Endpoint.ValueType
     fields: Mapping[str, msgspec.Raw]
+
+    @classmethod
+    def decode(cls, endpoint: pb.Endpoint.ValueType, body: bytes) -> "Request":
+        try:
+            return cls(endpoint, msgspec.json.decode(body, type=dict[str, msgspec.Raw]))
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            raise BadRequest(f"the body is not a JSON object: {error}") from None
+
+    @property
+    def chat(self) -> bool:
+        return self.endpoint == pb.ENDPOINT_CHAT
+
+    @property
+    def takes_any_slot(self) -> bool:
+        return self.endpoint in (pb.ENDPOINT_EMBEDDINGS, pb.ENDPOINT_NATIVE_EMBEDDINGS, pb.ENDPOINT_RERANK)
 
     def flag(self, name: str) -> bool:
         """Whether a field is there, and is not null, false or 0."""
@@ -41,8 +58,12 @@ class Request:
 @dataclass(frozen=True)
 class Prompt:
     tokens: Tokens
-    # Images or audio, for which the tokens are only placeholders.
+    # Then a negative token stands for the first image or sound, and those after it only roughly for the rest.
     media: bool = False
+
+    @property
+    def text_tokens(self) -> int:
+        return next((at for at, token in enumerate(self.tokens.ids()) if token < 0), len(self.tokens))
 
 
 @dataclass(frozen=True)
@@ -73,18 +94,31 @@ class EngineFacts:
     context: int
     namespace: Name
     renderer: Name
-    # None if the state cannot be cut into chunks.
+    # None if the state cannot be saved.
     layout: Layout | None
+    # The tokens that the chat template adds to ask for a reply.
+    header_tokens: int
     # Whether the engine survives a prompt that equals what a slot holds.
     survives_repeats: bool
-    # A first measurement of its speed.
+    # Whether it keeps a checkpoint of its own where a request's last step begins, and whether a save includes that.
+    sets_marks: bool
+    saves_marks: bool
+    # From a short fixed prompt: a first measurement of its speed, the size of its file, and a sketch of its rows.
     probe: Usage
+    probe_bytes: int
+    sketch: bytes
+
+    @property
+    def storage(self) -> str:
+        if not self.layout:
+            return ""
+        return "rows" if self.layout.rewinds else "rows and checkpoints" if self.layout.full else "checkpoints"
 
 
 class Engine(Protocol):
     """One run of an engine. The caller has at most one step outstanding on a slot.
 
-    A step returns, raises or gives in to cancellation only when its slot is idle again. Any step may raise
+    A step returns or raises only when its slot is idle again, and only `generate` may be cancelled. Any step may raise
     EngineDown; `render`, `prefill` and `generate` raise ApiError for a request that the engine refuses.
     """
 
@@ -96,6 +130,15 @@ class Engine(Protocol):
 
     async def render(self, request: Request) -> Prompt:
         """The tokens that `generate` would run on. Uses no slot."""
+
+    async def preamble(self, request: Request) -> Tokens:
+        """The tokens of a conversation with the same system prompt and tools, and another first message."""
+
+    def check_fits(self, prompt_tokens: int) -> None:
+        """Raises the error that `generate` would give for a prompt that is too long."""
+
+    async def query(self, path: str, body: bytes) -> bytes:
+        """Answers one of the questions of `Query` in worker.proto."""
 
     async def prefill(self, slot: int, tokens: Tokens, *, reuse: bool) -> Usage:
         """Leaves the slot holding exactly `tokens`. Without `reuse`, nothing that it held is used."""

@@ -1,25 +1,26 @@
-"""One request's way through a worker: queue, gather the longest prefix, restore, compute, reply."""
+"""One request's way to a slot: queue, and gather the longest prefix that other slots and other workers have."""
 
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
-from dataclasses import replace
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
-from kvmesh.errors import ApiError, Unavailable
-from kvmesh.prefix import Tokens
+from kvmesh.errors import Unavailable
+from kvmesh.prefix import Tokens, rewinds, scoped
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_worker import decisions
 from kvmesh_worker.decisions import Offer
 from kvmesh_worker.engine import Emit, Prompt, Request, Usage
 from kvmesh_worker.peers import Peers
 from kvmesh_worker.slot_cache import SlotCache
+from kvmesh_worker.slot_run import SlotRun, boundary
 from kvmesh_worker.slots import Held, Job, Slot
 
 T = TypeVar("T")
+# Something to wait for, without a slot, before the next try.
 Detour = Callable[[], Awaitable[None]]
 
 _MOST_DETOURS = 8
@@ -27,16 +28,26 @@ _MOST_DETOURS = 8
 
 class Generation:
     def __init__(
-        self, cache: SlotCache, peers: Peers, message: pb.GenerateRequest, request: Request, emit: Emit
+        self,
+        cache: SlotCache,
+        peers: Peers,
+        message: pb.GenerateRequest,
+        request: Request,
+        emit: Emit,
+        tell: Callable[[pb.GenerateEvent], None],
+        queue_seconds: float,
     ) -> None:
         self._cache = cache
         self._engine = cache.engine
         self._peers = peers
+        self._message = message
         self._request = request
         self._emit = emit
-        self._turn, self._previous_turn = message.turn, message.previous_turn
+        self._tell = tell
+        self._told: set[str] = set()
         self._arrived = time.monotonic() - message.waited_seconds
-        self._namespace = self._engine.namespace_of(request)
+        self._queue_seconds = queue_seconds - message.waited_seconds
+        self._namespace = scoped(self._engine.namespace_of(request), message.tenant, message.salt)
         rendering = message.rendering
         self._prompt = Prompt(Tokens(rendering.tokens), rendering.media) if message.HasField("rendering") else None
         # The jobs, slots and peers that have been waited for, each at most once.
@@ -53,36 +64,66 @@ class Generation:
         finally:
             self._seconds[name] += time.perf_counter() - started
 
-    async def run(self, tell: Callable[[pb.GenerateEvent], None], queue_seconds: float) -> pb.Outcome:
-        """Raises ApiError, EngineDown or TurnedAway."""
-        cache, told = self._cache, set[str]()
+    def _announce(self, event: pb.GenerateEvent) -> None:
+        if not self._told & {"accepted", kind := str(event.WhichOneof("event"))}:
+            self._told.add(kind)
+            self._tell(event)
 
-        def announce(event: pb.GenerateEvent) -> None:
-            if not told & {"accepted", kind := str(event.WhichOneof("event"))}:
-                told.add(kind)
-                tell(event)
+    def _accepted(self) -> None:
+        self._announce(pb.GenerateEvent(accepted=pb.Accepted()))
 
-        accepted = partial(announce, pb.GenerateEvent(accepted=pb.Accepted()))
-        queued = partial(announce, pb.GenerateEvent(queued=pb.Queued()))
-        queue_seconds -= time.monotonic() - self._arrived
-        while True:
-            if not self._prompt and not cache.continuing(self._namespace, self._turn, self._previous_turn):
-                with self._phase("render"):
-                    self._prompt = await self._engine.render(self._request)
-            asked = time.monotonic()
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[None]:
+        queued = partial(self._announce, pb.GenerateEvent(queued=pb.Queued()))
+        turn = self._cache.queue.turn(
+            self._arrived, self._queue_seconds - self._seconds["queue"], queued, self._message.tenant
+        )
+        async with AsyncExitStack() as stack:
             try:
-                async with cache.queue.turn(self._arrived, queue_seconds - self._seconds["queue"], queued):
-                    self._seconds["queue"] += time.monotonic() - asked
-                    result = await self._take_turn(accepted)
+                with self._phase("queue"):
+                    await stack.enter_async_context(turn)
             except TimeoutError:
                 raise Unavailable("the request waited too long for a free slot") from None
+            yield
+
+    async def run(self) -> pb.Outcome:
+        """Raises ApiError, EngineDown or TurnedAway."""
+        usage = await (self._in_all_slots() if self._request.takes_any_slot else self._in_one_slot())
+        source, prompt_tokens = self._source if usage.reused else "none", usage.reused + usage.computed
+        return pb.Outcome(source=source, prompt_tokens=prompt_tokens, reused_tokens=usage.reused, seconds=self._seconds)
+
+    async def _in_all_slots(self) -> Usage:
+        cache = self._cache
+        async with AsyncExitStack() as stack:
+            # Two requests that each held some of the slots would wait for each other.
+            async with cache.gathering:
+                for _ in cache.slots:
+                    await stack.enter_async_context(self._turn())
+            for slot in cache.slots:
+                await stack.enter_async_context(cache.lease(slot, Job(self._namespace)))
+            self._accepted()
+            for slot in cache.slots:
+                await cache.protect(slot, b"", Tokens())
+                slot.held = Held()
+            with self._phase("generate"):
+                return await self._engine.generate(0, self._request, self._emit, reuse=False, earlier=None)
+
+    def _resident_slot(self) -> Slot | None:
+        message = self._message
+        return None if message.warm else self._cache.continuing(self._namespace, message.turn, message.previous_turn)
+
+    async def _in_one_slot(self) -> Usage:
+        cache = self._cache
+        while True:
+            if not self._prompt and not self._resident_slot():
+                with self._phase("render"):
+                    self._prompt = await self._engine.render(self._request)
+            if self._prompt and not self._prompt.media:
+                self._engine.check_fits(len(self._prompt.tokens))
+            async with self._turn():
+                result = await (self._rendered(self._prompt) if self._prompt else self._unrendered())
             if isinstance(result, Usage):
-                return pb.Outcome(
-                    source=self._source if result.reused else "none",
-                    prompt_tokens=result.reused + result.computed,
-                    reused_tokens=result.reused,
-                    seconds=self._seconds,
-                )
+                return result
             if result:
                 cache.sharing += 1
                 try:
@@ -91,50 +132,62 @@ class Generation:
                 finally:
                     cache.sharing -= 1
 
-    async def _take_turn(self, accepted: Callable[[], None]) -> Usage | Detour | None:
-        """Serves the request, or returns what to wait for, without a slot, before the next try."""
-        cache, namespace = self._cache, self._namespace
-        if not self._prompt:
-            slot = cache.continuing(namespace, self._turn, self._previous_turn)
-            if not slot:
-                return None
-            job = self._job(Tokens(), 0)
-            async with cache.lease(slot, job):
-                accepted()
-                return await self._generate(slot, job, None)
+    async def _unrendered(self) -> Usage | None:
+        if not (slot := self._resident_slot()):
+            return None
+        job = Job(self._namespace, reply_seconds=self._reply_seconds())
+        async with self._cache.lease(slot, job):
+            self._accepted()
+            with self._phase("generate"):
+                return await SlotRun(self._cache, slot, job, self._request, None).generate(
+                    self._emit, self._message.turn
+                )
 
-        prompt = self._prompt.tokens if self._storable else Tokens()
-        stored = cache.archive.longest(namespace, prompt)
-        slot = cache.choose(namespace, self._prompt.tokens, stored)
-        resident = slot.held.usable(namespace, prompt)
-        have = max(resident, stored)
-        if detour := self._from_slots(slot, prompt, resident, stored):
-            accepted()
+    async def _rendered(self, prompt: Prompt) -> Usage | Detour:
+        cache, namespace, job = self._cache, self._namespace, self._job(prompt)
+        wanted = job.prompt[:-1]
+        stored = cache.archive.longest(namespace, wanted)
+        slot = cache.choose(namespace, prompt.tokens[:-1], stored)
+        resident = slot.held.usable(namespace, wanted)
+        if detour := self._from_slots(slot, wanted, resident, stored):
+            self._accepted()
             return detour
+        job.done = job.step_end = max(resident, stored)
+        stops = [] if rewinds(namespace) else [job.limit]
+        job.pauses = decisions.step_end(job.done, job.limit, stops, cache.meter.rates) is not None
         # Nothing is awaited between looking at the other jobs and adding ours, so a common prefix has one leader.
-        job = self._job(prompt, have)
         async with cache.lease(slot, job):
-            accepted()
+            self._accepted()
             with self._phase("share"):
-                if detour := await self._from_peers(prompt, resident, stored):
+                if detour := await self._from_peers(wanted, resident, stored):
                     return detour
+            run = SlotRun(cache, slot, job, self._request, prompt)
             with self._phase("restore"):
-                await self._prepare(slot, job)
+                if await run.prepare():
+                    fetched = self._stored_before_fetch is not None and job.done > self._stored_before_fetch
+                    self._source = "peer" if fetched else "store"
             with self._phase("prefill"):
-                earlier = await self._prefill(slot, job)
-            return await self._generate(slot, job, earlier)
+                usage = await run.prefill(warm=self._message.warm)
+            if self._message.warm:
+                return usage
+            with self._phase("generate"):
+                return await run.generate(self._emit, self._message.turn)
 
-    @property
-    def _storable(self) -> bool:
-        facts, prompt = self._engine.facts, self._prompt
-        usual = facts.layout is not None and self._namespace == facts.namespace
-        return usual and prompt is not None and not prompt.media and len(prompt.tokens) < facts.context
-
-    def _job(self, prompt: Tokens, have: int) -> Job:
+    def _reply_seconds(self) -> float:
         meter, most = self._cache.meter, self._request.max_tokens
-        reply_seconds = min(meter.reply.seconds, most * meter.rates.decode) if most else meter.reply.seconds
-        pauses = decisions.step_end(have, len(prompt), (), meter.rates) is not None
-        return Job(self._namespace, prompt, have, have, reply_seconds, pauses)
+        return min(meter.reply.seconds, most * meter.rates.decode) if most else meter.reply.seconds
+
+    def _job(self, prompt: Prompt) -> Job:
+        facts, length = self._engine.facts, len(prompt.tokens)
+        if not facts.layout or self._engine.namespace_of(self._request) != facts.namespace:
+            return Job(self._namespace, reply_seconds=self._reply_seconds())
+        if prompt.media:
+            limit = prompt.text_tokens
+        elif rewinds(self._namespace):
+            limit = length - 1
+        else:
+            limit = boundary(length, facts.header_tokens if self._request.chat else 0)
+        return Job(self._namespace, prompt.tokens, limit, reply_seconds=self._reply_seconds())
 
     def _best(self, offers: list[tuple[Offer, T]], resident: int, stored: int) -> tuple[Offer, T] | None:
         rates = self._cache.meter.rates
@@ -143,8 +196,8 @@ class Generation:
             return None
         return offers[gains.index(max(gains))]
 
-    def _from_slots(self, chosen: Slot, prompt: Tokens, resident: int, stored: int) -> Detour | None:
-        offers = self._cache.offers(self._namespace, prompt)
+    def _from_slots(self, chosen: Slot, wanted: Tokens, resident: int, stored: int) -> Detour | None:
+        offers = self._cache.offers(self._namespace, wanted)
         untried = [
             (offer, slot) for offer, slot in offers if slot is not chosen and (slot.job or slot) not in self._tried
         ]
@@ -156,117 +209,16 @@ class Generation:
         async def wait() -> None:
             with suppress(TimeoutError):
                 async with asyncio.timeout(decisions.patience(offer, max(resident, stored), self._cache.meter.rates)):
-                    await self._cache.share(slot, self._namespace, prompt[: offer.tokens])
+                    await self._cache.share(slot, self._namespace, wanted[: offer.tokens])
 
         return wait
 
-    async def _from_peers(self, prompt: Tokens, resident: int, stored: int) -> Detour | None:
+    async def _from_peers(self, wanted: Tokens, resident: int, stored: int) -> Detour | None:
         meter, have = self._cache.meter, max(resident, stored)
-        offers = await self._peers.offers(self._namespace, prompt, have, meter.rates, self._tried)
+        offers = await self._peers.offers(self._namespace, wanted, have, meter.rates, self._tried)
         if not (best := self._best(offers, resident, stored)):
             return None
         offer, peer = best
         self._tried.add(peer.id)
         self._stored_before_fetch = self._stored_before_fetch or stored
-        return partial(self._peers.obtain, peer, offer, self._namespace, prompt, have, meter)
-
-    async def _prepare(self, slot: Slot, job: Job) -> None:
-        assert self._prompt
-        if len(self._prompt.tokens) >= self._engine.facts.context:
-            # The engine will refuse it, in its own words, before it touches the slot.
-            return
-        await self._cache.protect(slot, self._namespace, self._prompt.tokens)
-        await self._cache.serve_forks(slot, job)
-        if job.prompt and await self._cache.restore(slot, self._namespace, job.prompt):
-            fetched = self._stored_before_fetch is not None and slot.held.length > self._stored_before_fetch
-            self._source = "peer" if fetched else "store"
-        job.done = job.step_end = slot.held.usable(self._namespace, job.prompt)
-
-    async def _prefill(self, slot: Slot, job: Job) -> Usage | None:
-        """Computes a long prompt in steps, between which it can be cancelled, or saved for those who wait for it."""
-        cache, total = self._cache, None
-        while end := decisions.step_end(
-            job.done, len(job.prompt), [len(f.tokens) for f in job.forks], cache.meter.rates
-        ):
-            tokens, job.step_end, job.pauses = job.prompt[:end], end, True
-            before = slot.held
-            slot.held = kept = self._kept(before, tokens)
-            try:
-                usage = await self._engine.prefill(slot.id, tokens, reuse=before.namespace == self._namespace)
-            except BaseException as error:
-                slot.held = _after_failure(error, before, kept, end)
-                raise
-            self._measure(usage)
-            slot.held = Held(
-                self._namespace, tokens, prompt_end=end, saved=min(kept.saved, usage.reused), storable=True
-            )
-            job.done, total = end, usage.after(total)
-            await cache.save_in_passing(slot)
-            await cache.serve_forks(slot, job)
-        job.pauses = False
-        return total
-
-    def _kept(self, held: Held, prompt: Tokens) -> Held:
-        """What is certain to stay in the slot once the prompt runs in it."""
-        return held.cut_to(held.shared(self._namespace, prompt)) if held.namespace == self._namespace else Held()
-
-    def _measure(self, usage: Usage) -> None:
-        computing = sum(not job.replying_since for job in self._cache.jobs) + (usage.generated > 1)
-        self._cache.meter.step(usage, computing=computing)
-
-    async def _generate(self, slot: Slot, job: Job, earlier: Usage | None) -> Usage:
-        before, prompt, facts = slot.held, self._prompt, self._engine.facts
-        reuse = before.namespace == self._namespace
-        if prompt and not facts.survives_repeats:
-            reuse = reuse and len(prompt.tokens) != before.length
-        # Of a prompt that was not rendered, we learn only afterwards how much of the slot it kept.
-        slot.held = kept = self._kept(before, prompt.tokens) if prompt else replace(before, turn=b"")
-
-        async def emit(data: bytes) -> None:
-            job.replying_since = job.replying_since or time.monotonic()
-            await self._emit(data)
-
-        try:
-            with self._phase("generate"):
-                usage = await self._engine.generate(slot.id, self._request, emit, reuse=reuse, earlier=earlier)
-        except BaseException as error:
-            if prompt and job.replying_since:
-                kept = Held(self._namespace, prompt.tokens, saved=kept.saved, storable=self._storable)
-            prompt_end = len(prompt.tokens) if prompt else before.length
-            slot.held = _after_failure(error, before, kept, prompt_end) if facts.survives_repeats else Held()
-            raise
-        finally:
-            slot.used = time.monotonic()
-        total = usage.after(earlier)
-        slot.held = self._held_after(before, usage, total)
-        self._measure(usage)
-        self._cache.meter.reply.add(1, usage.generate_seconds)
-        self._cache.meter.service.add(1, time.monotonic() - job.started)
-        return total
-
-    def _held_after(self, before: Held, usage: Usage, total: Usage) -> Held:
-        prompt_end = usage.reused + usage.computed
-        if self._prompt:
-            tokens, storable = self._prompt.tokens, self._storable
-        else:
-            tokens, storable = before.tokens[: usage.reused], before.storable
-        return Held(
-            self._namespace,
-            tokens,
-            # The last token that was generated is not in the slot.
-            unknown=max(0, prompt_end + max(0, usage.generated - 1) - len(tokens)),
-            prompt_end=prompt_end,
-            saved=min(before.saved, usage.reused),
-            storable=storable,
-            turn=self._turn,
-            frontier=total.computed > 1 or (before.frontier and before.turn == self._turn),
-        )
-
-
-def _after_failure(error: BaseException, before: Held, kept: Held, prompt_end: int) -> Held:
-    """What a slot holds after a step that was refused, cancelled or broken off."""
-    if isinstance(error, ApiError):
-        return before if error.status < 500 else Held()
-    if not kept.namespace:
-        return kept
-    return replace(kept, unknown=max(1, prompt_end - len(kept.tokens)), prompt_end=prompt_end)
+        return partial(self._peers.obtain, peer, offer, self._namespace, wanted, have, meter)

@@ -28,14 +28,29 @@ class Pace:
 
 class Meter:
     def __init__(self, facts: EngineFacts) -> None:
-        self._token_bytes = facts.layout.token_bytes if facts.layout else 0
-        copy = 256 * self._token_bytes / _FIRST_COPY_RATE
-        self.save, self.load, self.assemble = (Pace(50_000, 256, copy) for _ in range(3))
+        self._layout = facts.layout
+        self._token_bytes = self._fixed_bytes = 0
+        self._learn_sizes(facts.probe.computed, facts.probe_bytes)
+        copy = 256 * max(self._token_bytes, 1024) / _FIRST_COPY_RATE
+        self._save, self.load, self.assemble = (Pace(50_000, 256, copy) for _ in range(3))
         # Seconds for which a request holds a slot, and spends on its reply.
         self.service, self.reply = Pace(10, 0.1, 0.1), Pace(10, 0.1, 0.1)
         self._prefill = {0: Pace(4096, facts.probe.computed, facts.probe.compute_seconds)}
         self._decode = Pace(512, 1, 4 * self._prefill[0].seconds)
         self._links: dict[str, tuple[Pace, float]] = {}
+
+    def _learn_sizes(self, tokens: int, size: int) -> None:
+        if layout := self._layout:
+            self._token_bytes = size // tokens if layout.opaque else layout.token_bytes
+            self._fixed_bytes = 0 if layout.rewinds else max(0, size - tokens * self._token_bytes)
+
+    def file_bytes(self, tokens: int) -> int:
+        """An estimate for a slot file, with its tokens and cells."""
+        return tokens * (self._token_bytes + 32) + self._fixed_bytes + 4096
+
+    def saved(self, tokens: int, size: int, seconds: float) -> None:
+        self._learn_sizes(tokens, size)
+        self._save.add(self.rates.weight(tokens), seconds)
 
     def step(self, usage: Usage, *, computing: int) -> None:
         """`computing` prompts were sharing the engine, and each is timed for all of them."""
@@ -64,8 +79,9 @@ class Meter:
         return Rates(
             prefill=tuple(prefill),
             decode=self._decode.seconds,
-            save=self.save.seconds,
+            save=self._save.seconds,
             restore=self.load.seconds + self.assemble.seconds,
             token_bytes=self._token_bytes,
+            fixed_bytes=self._fixed_bytes,
             links={peer: 1 / pace.seconds for peer, pace in self._fresh_links().items()},
         )

@@ -12,7 +12,7 @@ import structlog
 
 from kvmesh import rpc
 from kvmesh.cost import Rates
-from kvmesh.prefix import CHUNK_TOKENS, Name, Tokens, chunk_names
+from kvmesh.prefix import CHUNK_TOKENS, FAMILY_BYTES, Name, Tokens, chunk_names, rewinds
 from kvmesh.tasks import Background
 from kvmesh.trust import Trust
 from kvmesh.v1 import worker_pb2 as pb
@@ -22,7 +22,8 @@ from kvmesh_worker import decisions, transfer
 from kvmesh_worker.decisions import Offer
 from kvmesh_worker.meter import Meter
 from kvmesh_worker.publisher import Publisher
-from kvmesh_worker.store.chunk import DamagedChunk
+from kvmesh_worker.slot_file.sketch import agree
+from kvmesh_worker.store.chunk import DamagedChunk, Kind
 from kvmesh_worker.store.store import ChunkStore
 
 if TYPE_CHECKING:
@@ -47,6 +48,8 @@ class Peers:
         self._channels: dict[str, tuple[str, grpc.aio.Channel]] = {}
         self._fetching: WeakValueDictionary[Tokens, asyncio.Lock] = WeakValueDictionary()
         self._background = Background()
+        # Of this worker's engine.
+        self.sketch = b""
 
     def _stub(self, peer: Member) -> "WorkerAsyncStub":
         address, channel = self._channels.get(peer.id, ("", None))
@@ -63,36 +66,37 @@ class Peers:
             await channel.close(None)
 
     async def _ask(self, peers: Sequence[Member], prefix: pb.Prefix, timeout: float) -> list[pb.OfferResponse]:
-        """A peer that does not answer offers nothing."""
+        """A peer that does not answer, or whose engine computes other rows, offers nothing."""
         request, metadata = pb.OfferRequest(prefix=prefix), rpc.call_metadata(self._trust)
 
         async def ask(peer: Member) -> pb.OfferResponse:
             try:
-                return await self._stub(peer).Offer(request, metadata=metadata, timeout=timeout)
+                answer = await self._stub(peer).Offer(request, metadata=metadata, timeout=timeout)
             except grpc.aio.AioRpcError:
                 return pb.OfferResponse()
+            return answer if agree(self.sketch, answer.sketch) else pb.OfferResponse()
 
         return await asyncio.gather(*map(ask, peers))
 
     async def offers(
-        self, namespace: Name, prompt: Tokens, have: int, rates: Rates, tried: Container[object]
+        self, namespace: Name, wanted: Tokens, have: int, rates: Rates, tried: Container[object]
     ) -> list[tuple[Offer, Member]]:
-        """What peers hold of a prompt beyond `have` tokens. In the same step the index learns that we compute it."""
+        """What peers hold of the tokens beyond `have` tokens. In the same step the index learns that we compute it."""
         peers = [peer for peer in self._publisher.peers if peer.id not in tried]
-        if not (peers and self._publisher.reachable) or have >= len(prompt) - 1:
+        if not (peers and self._publisher.reachable) or have >= len(wanted):
             return []
-        timeout = min(1.0, 0.25 + rates.worth(have, len(prompt)))
-        claim = self._background.spawn(self._claim(b"".join(chunk_names(namespace, prompt))))
+        timeout = min(1.0, 0.25 + rates.worth(have, len(wanted)))
+        claim = self._background.spawn(self._claim(b"".join(chunk_names(namespace, wanted))))
         done, _ = await asyncio.wait([claim], timeout=timeout)
         holdings = claim.result() if done else {}
         # The index knows whole chunks only, so whoever has as many as we do may have more of the next one.
         reach = {id: max(held.stored, held.resident, held.computing) for id, held in holdings.items()}
         peers = [peer for peer in peers if reach.get(peer.id, 0) >= have - have % CHUNK_TOKENS]
         peers = sorted(peers, key=lambda peer: -reach.get(peer.id, 0))[:_MOST_ASKED]
-        answers = await self._ask(peers, pb.Prefix(namespace=namespace, tokens=prompt.packed), timeout)
+        answers = await self._ask(peers, pb.Prefix(namespace=namespace, tokens=wanted.packed), timeout)
         offers = []
         for peer, answer in zip(peers, answers, strict=True):
-            offers.append((Offer(min(answer.stored_tokens, len(prompt) - 1), peer=peer.id), peer))
+            offers.append((Offer(answer.stored_tokens, peer=peer.id), peer))
             # Only a peer that claimed the prompt before us is waited for, or two could wait for each other.
             if not answer.computing or holdings.get(peer.id, Holdings()).computing > have:
                 offers.append((Offer(answer.shareable_tokens, answer.share_seconds, answer.computing, peer.id), peer))
@@ -106,36 +110,36 @@ class Peers:
         return {candidate.worker.id: candidate.tokens for candidate in response.candidates}
 
     async def obtain(
-        self, peer: Member, offer: Offer, namespace: Name, prompt: Tokens, have: int, meter: Meter
+        self, peer: Member, offer: Offer, namespace: Name, wanted: Tokens, have: int, meter: Meter
     ) -> None:
         if offer.seconds:
-            request = pb.ShareRequest(prefix=pb.Prefix(namespace=namespace, tokens=prompt.packed))
+            request = pb.ShareRequest(prefix=pb.Prefix(namespace=namespace, tokens=wanted.packed))
             timeout = decisions.patience(offer, have, meter.rates)
             try:
                 await self._stub(peer).Share(request, metadata=rpc.call_metadata(self._trust), timeout=timeout)
             except grpc.aio.AioRpcError as error:
                 log.info("stopped waiting for a peer", peer=peer.id, reason=_reason(error))
         budget = meter.rates.worth(have, offer.tokens) + 0.25
-        await self.fetch(peer, namespace, prompt, meter, tokens=offer.tokens, budget_seconds=budget)
+        await self.fetch(peer, namespace, wanted, meter, tokens=offer.tokens, budget_seconds=budget)
 
     async def fetch(
         self,
         peer: Member,
         namespace: Name,
-        prompt: Tokens,
+        wanted: Tokens,
         meter: Meter,
         *,
         tokens: int,
         budget_seconds: float,
         idle_seconds: float = 0,
     ) -> None:
-        """Fetches what the peer has stored of the prompt, which should be its first `tokens`."""
+        """Fetches what the peer has stored of `wanted`, which should be its first `tokens`."""
         # Requests that lack the same next token take turns, so that their common chunks travel once.
-        async with self._fetching.setdefault(prompt[: self._store.match(namespace, prompt).length + 1], asyncio.Lock()):
-            expected = (tokens - self._store.match(namespace, prompt).length) * meter.rates.token_bytes
-            if expected <= 0:
+        async with self._fetching.setdefault(wanted[: self._store.match(namespace, wanted).length + 1], asyncio.Lock()):
+            if (missing := tokens - self._store.match(namespace, wanted).length) <= 0:
                 return
-            request, started = transfer.fetch_request(self._store, namespace, prompt), time.monotonic()
+            expected = missing * meter.rates.token_bytes + meter.rates.fixed_bytes
+            request, started = transfer.fetch_request(self._store, namespace, wanted), time.monotonic()
             call = self._stub(peer).FetchChunks(
                 request, metadata=rpc.call_metadata(self._trust), timeout=budget_seconds
             )
@@ -152,16 +156,18 @@ class Peers:
     async def hand_over(self, namespace: Name) -> None:
         """Has peers adopt the stored prefixes, the most valuable first, until cancelled."""
         tree, now = self._store.tree, time.time()
-        idle = {
-            name: max(0.001, now - tree.used[name]) for name in tree.leaves if tree.chunks[name].namespace == namespace
-        }
+        leaves = [tree.chunks[name] for name in tree.leaves]
+        # Of every tenant; without a checkpoint, rows that cannot be cut are of no use.
+        leaves = [leaf for leaf in leaves if leaf.namespace[:FAMILY_BYTES] == namespace[:FAMILY_BYTES]]
+        leaves = [leaf for leaf in leaves if rewinds(namespace) or leaf.kind != Kind.ROWS]
+        idle = {leaf: max(0.001, now - tree.used[leaf.name]) for leaf in leaves}
         heirs, given = list(self._publisher.peers), Counter[str]()
-        for name in sorted(idle, key=lambda name: -tree.chunks[name].end * decisions.return_chance(idle[name])):
-            tokens = tree.tokens_to(name)
-            prefix = pb.Prefix(namespace=namespace, tokens=tokens.packed)
+        for leaf in sorted(leaves, key=lambda leaf: -leaf.end * decisions.return_chance(idle[leaf])):
+            tokens = tree.tokens_to(leaf.name)
+            prefix = pb.Prefix(namespace=leaf.namespace, tokens=tokens.packed)
             answers = await self._ask(heirs, prefix, timeout=2)
             holds = {peer.id: answer.stored_tokens for peer, answer in zip(heirs, answers, strict=True)}
-            request = pb.AdoptRequest(source=self._member, prefix=prefix, idle_seconds=idle[name])
+            request = pb.AdoptRequest(source=self._member, prefix=prefix, idle_seconds=idle[leaf], sketch=self.sketch)
             # A peer that has most of it already gets it; otherwise they take turns.
             for peer in sorted(heirs, key=lambda peer: (-(4 * holds[peer.id] // (len(tokens) or 1)), given[peer.id])):
                 try:

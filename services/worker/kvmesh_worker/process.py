@@ -78,7 +78,7 @@ async def run(settings: WorkerSettings) -> None:
             await stop.wait()
             await worker.stop()
 
-        engine = partial(run_llama_server, settings.launch, slot_dir, staging, FileFacts(folder / "files.json"))
+        engine = partial(run_llama_server, settings.launch, slot_dir, worker.archive, FileFacts(folder / "files.json"))
         await race(
             until_stopped(), worker.supervise(engine), worker.publisher.run(changed), _report_health(server, worker)
         )

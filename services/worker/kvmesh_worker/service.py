@@ -1,14 +1,14 @@
 """The Worker gRPC service: messages in, calls on the worker, messages out."""
 
 import asyncio
+from collections import Counter
 
 import grpc
-import msgspec
 import structlog
 
 from kvmesh import rpc
-from kvmesh.errors import ApiError, BadRequest
-from kvmesh.prefix import Tokens
+from kvmesh.errors import ApiError
+from kvmesh.prefix import FAMILY_BYTES, Tokens
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh.v1 import worker_pb2_grpc
 from kvmesh_worker import transfer
@@ -17,6 +17,7 @@ from kvmesh_worker.engine import EngineDown, Request
 from kvmesh_worker.generation import Generation
 from kvmesh_worker.outbox import Outbox
 from kvmesh_worker.slot_cache import SlotCache
+from kvmesh_worker.slot_file.sketch import agree
 from kvmesh_worker.slot_queue import TurnedAway
 from kvmesh_worker.slots import Slot
 from kvmesh_worker.worker import Worker
@@ -24,14 +25,7 @@ from kvmesh_worker.worker import Worker
 log = structlog.get_logger()
 
 _STATUS_GATHER_SECONDS = 0.02
-_FIELDS = msgspec.json.Decoder(dict[str, msgspec.Raw])
-
-
-def _request(message: pb.RenderRequest | pb.GenerateRequest) -> Request:
-    try:
-        return Request(message.endpoint == pb.ENDPOINT_CHAT, _FIELDS.decode(message.body))
-    except msgspec.DecodeError as error:
-        raise BadRequest(f"the body is not a JSON object: {error}") from None
+_QUERIES = ("/tokenize", "/detokenize", "/apply-template", "/props")
 
 
 def _refusal(error: ApiError) -> pb.Refusal:
@@ -49,6 +43,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         self._archive = worker.archive
         self._queue_limit = queue_limit
         self._queue_seconds = queue_seconds
+        self._requests: Counter[bytes] = Counter()
 
     async def _running(self, context: rpc.Context) -> SlotCache:
         rpc.adopt_request_id(context)
@@ -68,12 +63,23 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     async def Render(self, request: pb.RenderRequest, context: rpc.Context) -> pb.RenderResponse:
         cache = await self._running(context)
         try:
-            prompt = await cache.engine.render(_request(request))
+            prompt = await cache.engine.render(Request.decode(request.endpoint, request.body))
         except ApiError as error:
             return pb.RenderResponse(refusal=_refusal(error))
         except EngineDown as error:
             await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         return pb.RenderResponse(rendering=pb.Rendering(tokens=prompt.tokens.packed, media=prompt.media))
+
+    async def Query(self, request: pb.QueryRequest, context: rpc.Context) -> pb.QueryResponse:
+        if request.path not in _QUERIES:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the path must be one of {', '.join(_QUERIES)}")
+        cache = await self._running(context)
+        try:
+            return pb.QueryResponse(body=await cache.engine.query(request.path, request.body))
+        except ApiError as error:
+            return pb.QueryResponse(refusal=_refusal(error))
+        except EngineDown as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
 
     async def Generate(self, request: pb.GenerateRequest, context: rpc.Context) -> None:  # type: ignore[override]
         rpc.adopt_request_id(context)
@@ -81,6 +87,8 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         # The work has a task of its own, which cleans up at its own pace when the call is cancelled.
         serving = self._worker.requests.spawn(self._serve(request, outbox))
         serving.add_done_callback(lambda _: outbox.close())
+        self._requests[request.tenant] += 1
+        serving.add_done_callback(lambda _: self._requests.subtract([request.tenant]))
         try:
             await outbox.deliver(context.write)
         finally:
@@ -102,8 +110,10 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             if not cache:
                 raise TurnedAway
             self._admit(cache, message)
-            generation = Generation(cache, worker.peers, message, _request(message), outbox.put_body)
-            outcome = await generation.run(tell, self._queue_seconds)
+            request = Request.decode(message.endpoint, message.body)
+            outcome = await Generation(
+                cache, worker.peers, message, request, outbox.put_body, tell, self._queue_seconds
+            ).run()
         except TurnedAway as refusal:
             tell(pb.GenerateEvent(busy=pb.Busy(wait_seconds=cache.wait_seconds() if cache else 0, full=refusal.full)))
         except ApiError as error:
@@ -129,7 +139,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
     def _admit(self, cache: SlotCache, message: pb.GenerateRequest) -> None:
         # This request is already counted.
-        if len(self._worker.requests) > len(cache.slots) + self._queue_limit:
+        if self._requests[message.tenant] > len(cache.slots) + self._queue_limit:
             raise TurnedAway(full=True)
         if (
             message.HasField("max_wait_seconds")
@@ -178,7 +188,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         """The most that a slot, or a saved file that is still being cut, adds to the store."""
         cache, tokens = self._worker.cache, Tokens(prefix.tokens)
         saved = self._archive.longest(prefix.namespace, tokens)
-        offers: list[tuple[Offer, Slot | None]] = [(Offer(min(saved, max(0, len(tokens) - 1)), seconds=0.01), None)]
+        offers: list[tuple[Offer, Slot | None]] = [(Offer(saved, seconds=0.01), None)]
         offers += cache.offers(prefix.namespace, tokens) if cache else []
         return max(offers, key=lambda pair: (pair[0].tokens, pair[1] is None, -pair[0].seconds))
 
@@ -189,6 +199,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             shareable_tokens=offer.tokens,
             share_seconds=offer.seconds,
             computing=offer.computing,
+            sketch=self._worker.peers.sketch,
         )
 
     async def Share(self, request: pb.ShareRequest, context: rpc.Context) -> pb.ShareResponse:
@@ -207,7 +218,8 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
     async def Adopt(self, request: pb.AdoptRequest, context: rpc.Context) -> pb.AdoptResponse:
         worker, cache, prefix = self._worker, self._worker.cache, request.prefix
-        if not cache or worker.state != pb.STATE_READY or prefix.namespace != cache.engine.facts.namespace:
+        alike = cache and prefix.namespace[:FAMILY_BYTES] == cache.engine.facts.namespace[:FAMILY_BYTES]
+        if not (cache and alike and worker.state == pb.STATE_READY and agree(worker.peers.sketch, request.sketch)):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this worker cannot use that state")
         tokens = Tokens(prefix.tokens)
         await worker.peers.fetch(

@@ -5,7 +5,7 @@ import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-from kvmesh.prefix import Name, Tokens
+from kvmesh.prefix import Name, Tokens, rewinds
 from kvmesh.tasks import Background, Notifier, uninterrupted
 from kvmesh_worker import decisions
 from kvmesh_worker.archive import Archive
@@ -29,6 +29,8 @@ class SlotCache:
         self.queue = SlotQueue(len(self.slots))
         # Requests that have given their slot back while they wait for a prefix.
         self.sharing = 0
+        # Held by a request while it collects all the slots.
+        self.gathering = asyncio.Lock()
         self._saves = Background()
 
     @property
@@ -44,17 +46,22 @@ class SlotCache:
 
     def continuing(self, namespace: Name, turn: bytes, previous_turn: bytes) -> Slot | None:
         """A free slot in which a request can run unrendered, since no other place holds more of it."""
-        for slot in self.slots if previous_turn and self.engine.facts.survives_repeats else ():
+        facts = self.engine.facts
+        # State that does not rewind must stop at a checkpoint, for which its tokens are needed.
+        if not (previous_turn and facts.survives_repeats) or (facts.layout and not rewinds(namespace)):
+            return None
+        for slot in self.slots:
             held = slot.held
             if not slot.job and (held.namespace, held.turn) == (namespace, previous_turn):
                 return slot if held.frontier or turn == previous_turn else None
         return None
 
-    def choose(self, namespace: Name, prompt: Tokens, stored: int) -> Slot:
+    def choose(self, namespace: Name, wanted: Tokens, stored: int) -> Slot:
         free = [slot for slot in self.slots if not slot.job]
-        reachable = max(stored, *(slot.held.shared(namespace, prompt) * slot.held.storable for slot in free))
+        savable = [slot.held for slot in free if slot.held.storable]
+        reachable = max([stored, *(min(held.usable(namespace, wanted), len(held.tokens)) for held in savable)])
         contents = [(slot.held, time.monotonic() - slot.used) for slot in free]
-        return free[decisions.choose_slot(contents, namespace, prompt, reachable, self.meter.rates)]
+        return free[decisions.choose_slot(contents, namespace, wanted, reachable, self.meter.rates)]
 
     @asynccontextmanager
     async def lease(self, slot: Slot, job: Job) -> AsyncIterator[None]:
@@ -70,15 +77,15 @@ class SlotCache:
             if job.forks:
                 self._saves.spawn(self._save_for(slot, job.forks))
 
-    def offers(self, namespace: Name, prompt: Tokens) -> list[tuple[Offer, Slot]]:
+    def offers(self, namespace: Name, wanted: Tokens) -> list[tuple[Offer, Slot]]:
         """What each slot could contribute to the prompt, if it were saved."""
         rates, offers = self.meter.rates, []
         for slot in self.slots:
             held, job = slot.held, slot.job
-            now = held.usable(namespace, prompt) if held.storable else 0
-            later = min(job.prompt.shared_with(prompt), len(prompt) - 1) if job and job.namespace == namespace else 0
+            now = held.usable(namespace, wanted) if held.storable else 0
+            later = job.coming(namespace, wanted) if job else 0
             tokens = max(now, later)
-            seconds = max(tokens, held.length) * rates.save
+            seconds = rates.saving(max(tokens, held.length))
             if job and job.pauses:
                 seconds += rates.compute(job.done, max(later, job.step_end))
             elif job:
@@ -90,7 +97,7 @@ class SlotCache:
     async def share(self, slot: Slot, namespace: Name, prefix: Tokens) -> None:
         """Returns once the slot has been saved with that prefix, or its job has ended."""
         job = slot.job
-        coming = job.prompt.shared_with(prefix) if job else 0
+        coming = job.coming(namespace, prefix) if job else 0
         fork = Fork(prefix[: max(coming, slot.held.shared(namespace, prefix))])
         if not job:
             self._saves.spawn(self._save_for(slot, [fork]))
@@ -115,7 +122,7 @@ class SlotCache:
         """Saves the leased slot if that frees a request which waits for it."""
         while reached := [fork for fork in job.forks if slot.held.tokens.packed.startswith(fork.tokens.packed)]:
             if slot.held.unsaved or any(self._lacks(slot, fork.tokens) for fork in reached):
-                await self._save_locked(slot)
+                await self.save_leased(slot, anchor=not slot.held.boundary)
             job.forks[:] = [fork for fork in job.forks if fork not in reached]
             for fork in reached:
                 fork.reached.set()
@@ -123,52 +130,56 @@ class SlotCache:
     def _lacks(self, slot: Slot, tokens: Tokens) -> bool:
         return self.archive.longest(slot.held.namespace, tokens) < len(tokens)
 
-    async def _save_locked(self, slot: Slot) -> None:
-        await uninterrupted(self.archive.save(self.engine, slot, self.meter))
+    async def save_leased(self, slot: Slot, *, anchor: bool = False) -> None:
+        """The caller holds the slot's lock. With `anchor`, other prompts are expected to fork where it ends."""
+        await uninterrupted(self.archive.save(self.engine, slot, self.meter, anchor=anchor))
         self.changed.notify()
 
     async def save(self, slot: Slot) -> None:
         """Waits until the slot is idle, and saves it unless all of it is saved."""
         async with slot.lock:
             if slot.held.unsaved or self._lacks(slot, slot.held.tokens):
-                await self._save_locked(slot)
+                await self.save_leased(slot)
 
     async def save_in_passing(self, slot: Slot) -> None:
         if decisions.saves_in_passing(slot.held, self.meter.rates, stalled=len(self.jobs)):
-            await self._save_locked(slot)
+            await self.save_leased(slot)
 
-    async def protect(self, slot: Slot, namespace: Name, prompt: Tokens) -> None:
+    async def protect(self, slot: Slot, namespace: Name, wanted: Tokens) -> None:
         """Saves what running the prompt in the locked slot would destroy, if that pays."""
         held = slot.held
         if not held.storable:
             return
-        if held.continued_by(namespace, prompt):
-            # Only a save tells whether the unknown tokens are the prompt's, or those of another branch.
-            needed = held.unknown > 0 and max(held.prompt_end, self.archive.longest(namespace, prompt)) > len(
-                held.tokens
-            )
+        if held.continued_by(namespace, wanted):
+            # Only a save tells whether the unknown tokens are the prompt's. That matters if they may be those of
+            # another branch, or if the engine could not take them back.
+            branches = max(held.prompt_end, self.archive.longest(namespace, wanted)) > len(held.tokens)
+            final = not (rewinds(namespace) or held.mark)
+            needed = (branches or final) and held.usable(namespace, wanted) > len(held.tokens)
         else:
-            kept = max(held.shared(namespace, prompt), self.archive.longest(held.namespace, held.tokens))
-            needed = decisions.saves_before_overwrite(held, kept, self.meter.rates, stalled=len(self.jobs))
+            kept = max(held.surviving(namespace, wanted).length, self.archive.longest(held.namespace, held.tokens))
+            needed = decisions.saves(kept, held.length, self.meter.rates, stalled=len(self.jobs))
+            # A guess about the unknown tokens must not stand in for a restore.
+            needed |= held.usable(namespace, wanted) > len(held.tokens)
         if needed:
-            await self._save_locked(slot)
+            await self.save_leased(slot)
 
-    async def restore(self, slot: Slot, namespace: Name, prompt: Tokens) -> bool:
-        have = slot.held.usable(namespace, prompt)
-        return await uninterrupted(self.archive.restore(self.engine, slot, self.meter, namespace, prompt, have))
+    async def restore(self, slot: Slot, namespace: Name, wanted: Tokens) -> bool:
+        return await uninterrupted(self.archive.restore(self.engine, slot, self.meter, namespace, wanted))
 
     async def load(self, slot: Slot, tokens: Tokens) -> int:
         """Waits until the slot is idle, and replaces its content, which is saved first, with a stored prefix."""
         namespace = self.engine.facts.namespace
         async with slot.lock:
             if slot.held.unsaved:
-                await self._save_locked(slot)
+                await self.save_leased(slot)
             await self.restore(slot, namespace, tokens)
             self.changed.notify()
             return slot.held.shared(namespace, tokens)
 
     async def keep_saving(self) -> None:
         """Saves slots that no request is using: all of them once the engine is idle, until then those that pay."""
+        await self.archive.prepare(self.meter)
         next_disk_write = 0.0
         while True:
             seen, rates = self.changed.changes, self.meter.rates
@@ -179,11 +190,11 @@ class SlotCache:
                 await self.changed.wait(since=seen)
                 continue
             slot = min(unsaved, key=lambda slot: slot.used)
-            size = slot.held.length * rates.token_bytes
+            size = self.meter.file_bytes(slot.held.length)
             on_disk = not self.archive.staging.fits_in_memory(size)
             # A client that answers at once must not find the engine saving, so longer saves wait for a longer pause.
             quiet_since = slot.used if self.jobs else max(each.used for each in self.slots)
-            due = quiet_since + 0.2 + 5 * decisions.displace_seconds(slot.held, rates)
+            due = quiet_since + 0.2 + min(10, 5 * decisions.displace_seconds(slot.held, rates))
             if (delay := max(due, next_disk_write * on_disk) - time.monotonic()) > 0:
                 await self.changed.wait(delay, since=seen)
                 continue

@@ -1,9 +1,11 @@
-"""Hands out the right to use a slot, oldest request first."""
+"""Hands out the right to use a slot: to the tenant that has had least, and within a tenant to the oldest request."""
 
 import asyncio
-from bisect import insort
+import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
+from dataclasses import dataclass
 
 
 class TurnedAway(Exception):
@@ -13,11 +15,20 @@ class TurnedAway(Exception):
         self.full = full
 
 
+@dataclass(eq=False)
+class _Waiter:
+    arrived: float
+    tenant: bytes
+    granted: asyncio.Future[bool]
+
+
 class SlotQueue:
     def __init__(self, slots: int) -> None:
         self.free = slots
         self.open = True
-        self._waiting: list[tuple[float, asyncio.Future[bool]]] = []
+        self._waiting: list[_Waiter] = []
+        self._running: Counter[bytes] = Counter()
+        self._last_turn: dict[bytes, float] = {}
 
     def __len__(self) -> int:
         return len(self._waiting)
@@ -25,45 +36,53 @@ class SlotQueue:
     def close(self) -> None:
         self.open = False
         while self._waiting:
-            self._answer_oldest(granted=False)
+            if not (granted := self._waiting.pop().granted).cancelled():
+                granted.set_result(False)
 
-    def _answer_oldest(self, *, granted: bool) -> None:
-        _, answer = self._waiting.pop(0)
-        if not answer.cancelled():
-            self.free -= granted
-            answer.set_result(granted)
+    def _take(self, tenant: bytes) -> None:
+        self.free -= 1
+        self._running[tenant] += 1
+        self._last_turn[tenant] = time.monotonic()
 
-    def _release(self) -> None:
+    def _release(self, tenant: bytes) -> None:
         self.free += 1
+        self._running[tenant] -= 1
         while self.free and self._waiting:
-            self._answer_oldest(granted=True)
+            waiter = min(
+                self._waiting, key=lambda w: (self._running[w.tenant], self._last_turn.get(w.tenant, 0), w.arrived)
+            )
+            self._waiting.remove(waiter)
+            if not waiter.granted.cancelled():
+                self._take(waiter.tenant)
+                waiter.granted.set_result(True)
 
     @asynccontextmanager
-    async def turn(self, arrived: float, patience: float, queued: Callable[[], None]) -> AsyncIterator[None]:
+    async def turn(
+        self, arrived: float, patience: float, queued: Callable[[], None], tenant: bytes = b""
+    ) -> AsyncIterator[None]:
         """Inside, at least one slot has no job. Raises TimeoutError after waiting `patience` seconds."""
         if not self.open:
             raise TurnedAway
         if self.free:
-            self.free -= 1
+            self._take(tenant)
         else:
-            await self._wait(arrived, patience, queued)
+            await self._wait(_Waiter(arrived, tenant, asyncio.get_running_loop().create_future()), patience, queued)
         try:
             yield
         finally:
-            self._release()
+            self._release(tenant)
 
-    async def _wait(self, arrived: float, patience: float, queued: Callable[[], None]) -> None:
-        answer: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
-        insort(self._waiting, (arrived, answer), key=lambda entry: entry[0])
+    async def _wait(self, waiter: _Waiter, patience: float, queued: Callable[[], None]) -> None:
+        self._waiting.append(waiter)
         try:
             queued()
             async with asyncio.timeout(patience):
-                granted = await answer
+                granted = await waiter.granted
         except BaseException:
-            if (arrived, answer) in self._waiting:
-                self._waiting.remove((arrived, answer))
-            elif not answer.cancelled() and answer.result():
-                self._release()
+            if waiter in self._waiting:
+                self._waiting.remove(waiter)
+            elif not waiter.granted.cancelled() and waiter.granted.result():
+                self._release(waiter.tenant)
             raise
         if not granted:
             raise TurnedAway

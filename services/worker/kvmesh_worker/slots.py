@@ -1,11 +1,17 @@
-"""What the worker knows of its engine's slots."""
+"""What the worker knows of its engine's slots.
+
+Throughout, `wanted` is a prompt without its last token, which the engine always computes.
+"""
 
 import asyncio
 import time
 from dataclasses import dataclass, field, replace
 
 from kvmesh.cost import Rates
-from kvmesh.prefix import Name, Tokens
+from kvmesh.prefix import Name, Tokens, rewinds
+
+# A turn's checkpoint lies this far before its generation header, which some settings make longer.
+BOUNDARY_MARGIN = 4
 
 
 @dataclass(frozen=True)
@@ -19,9 +25,14 @@ class Held:
     unknown: int = 0
     # Where the last prompt ended. Beyond the known tokens if that prompt was never rendered.
     prompt_end: int = 0
+    # How much of that prompt the next turn is sure to repeat; 0 if no reply followed it.
+    boundary: int = 0
     # Leading tokens that have been saved.
     saved: int = 0
     storable: bool = False
+    # For state that does not rewind: where the engine has a checkpoint of its own, and below where it has nothing.
+    mark: int = 0
+    floor: int = 0
     # The last request's turn, and whether that request went beyond all that had been computed before.
     turn: bytes = b""
     frontier: bool = False
@@ -34,23 +45,35 @@ class Held:
     def unsaved(self) -> int:
         return self.length - self.saved if self.storable else 0
 
-    def shared(self, namespace: Name, prompt: Tokens) -> int:
-        return self.tokens.shared_with(prompt) if namespace == self.namespace else 0
+    def shared(self, namespace: Name, wanted: Tokens) -> int:
+        return self.tokens.shared_with(wanted) if namespace == self.namespace else 0
 
-    def usable(self, namespace: Name, prompt: Tokens) -> int:
-        """Tokens of the prompt that it holds, supposing that a prompt with all the known ones has the rest too."""
-        shared = self.shared(namespace, prompt)
-        covered = namespace == self.namespace and shared == len(self.tokens)
-        return max(0, min(self.length if covered else shared, len(prompt) - 1))
+    def usable(self, namespace: Name, wanted: Tokens) -> int:
+        """Tokens that need not be computed, supposing that a prompt with all the known ones has the rest too."""
+        shared = self.shared(namespace, wanted)
+        reach = self.length if namespace == self.namespace and shared == len(self.tokens) else shared
+        if rewinds(namespace):
+            return min(reach, len(wanted))
+        if reach == self.length <= len(wanted):
+            return reach
+        return self.mark if self.mark <= shared else 0
 
-    def continued_by(self, namespace: Name, prompt: Tokens) -> bool:
-        """Whether the prompt is the next turn of the conversation in the slot, so that running it loses nothing."""
-        known = min(self.prompt_end, len(self.tokens))
-        return namespace == self.namespace and len(prompt) > self.prompt_end and self.shared(namespace, prompt) >= known
+    def continued_by(self, namespace: Name, wanted: Tokens) -> bool:
+        """Whether this is the next turn of the conversation in the slot, so that running it loses nothing."""
+        repeated = min(self.boundary + BOUNDARY_MARGIN if self.boundary else self.prompt_end, len(self.tokens))
+        return (
+            namespace == self.namespace
+            and len(wanted) >= self.prompt_end
+            and self.shared(namespace, wanted) >= repeated
+        )
 
-    def cut_to(self, length: int) -> "Held":
-        tokens = self.tokens[:length]
-        return replace(self, tokens=tokens, unknown=0, prompt_end=len(tokens), saved=min(self.saved, length), turn=b"")
+    def surviving(self, namespace: Name, prompt: Tokens) -> "Held":
+        """What is certain to stay in the slot once the prompt runs in it."""
+        if namespace != self.namespace or not rewinds(namespace):
+            return Held()
+        tokens = self.tokens[: self.shared(namespace, prompt)]
+        saved = min(self.saved, len(tokens))
+        return replace(self, tokens=tokens, unknown=0, prompt_end=len(tokens), boundary=0, saved=saved, turn=b"")
 
 
 @dataclass(eq=False)
@@ -67,16 +90,23 @@ class Job:
 
     namespace: Name
     # Empty if it was not rendered, or cannot be stored.
-    prompt: Tokens
+    prompt: Tokens = field(default_factory=Tokens)
+    # The last position of the prompt at which its state can be saved for others.
+    limit: int = 0
     # Prompt tokens that are in the slot, and will be after the running step.
-    done: int
-    step_end: int
-    reply_seconds: float
+    done: int = 0
+    step_end: int = 0
+    reply_seconds: float = 0
     # Whether it will still pause between steps, where the slot can be saved.
-    pauses: bool
+    pauses: bool = False
     forks: list[Fork] = field(default_factory=list)
     started: float = field(default_factory=time.monotonic)
     replying_since: float | None = None
+
+    def coming(self, namespace: Name, wanted: Tokens) -> int:
+        """How much of another prompt the slot can be saved with, later in this job."""
+        shared = min(self.limit, self.prompt.shared_with(wanted)) if namespace == self.namespace else 0
+        return shared if rewinds(namespace) or shared == self.limit or (self.pauses and shared >= self.step_end) else 0
 
     def prompt_seconds(self, rates: Rates) -> float:
         return 0 if self.replying_since else rates.compute(self.done, len(self.prompt))

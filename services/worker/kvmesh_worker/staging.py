@@ -8,11 +8,26 @@ import itertools
 import shutil
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 
 from kvmesh.prefix import Name, Tokens
 from kvmesh.tasks import in_thread
+
+_SPARE_STEP = 8 << 20
+
+
+@dataclass(frozen=True)
+class Saved:
+    namespace: Name
+    tokens: Tokens
+    prompt_end: int
+    # The positions of its checkpoints; none if it can be cut anywhere.
+    stops: tuple[int, ...] = ()
+
+    def usable(self, tokens: Tokens) -> int:
+        shared = self.tokens.shared_with(tokens)
+        return max((stop for stop in self.stops if stop <= shared), default=0) if self.stops else shared
 
 
 @dataclass(eq=False)
@@ -21,10 +36,8 @@ class StagedFile:
     path: Path
     size: int
     in_memory: bool
-    # What a saved file holds. A file without tokens is a spare, kept because its pages are already allocated.
-    namespace: Name = b""
-    tokens: Tokens = field(default_factory=Tokens)
-    prompt_end: int = 0
+    # A file that holds nothing is a spare, kept because its pages are already allocated.
+    saved: Saved | None = None
     users: int = 0
 
 
@@ -44,16 +57,23 @@ class Staging:
         return size <= self._budget
 
     def holding(self, namespace: Name, tokens: Tokens) -> list[tuple[StagedFile, int]]:
-        """The saved files that begin like `tokens`, each with the length that they share."""
-        shared = ((file, file.tokens.shared_with(tokens)) for file in self._files if file.namespace == namespace)
-        return [(file, length) for file, length in shared if length]
+        """The saved files that begin like `tokens`, each with the length that can be used."""
+        found = ((f, f.saved.usable(tokens)) for f in self._files if f.saved and f.saved.namespace == namespace)
+        return [(file, length) for file, length in found if length]
 
-    def mark_saved(self, file: StagedFile, namespace: Name, tokens: Tokens, prompt_end: int) -> None:
-        for earlier, shared in self.holding(namespace, tokens):
-            if shared == len(earlier.tokens) or prompt_end > earlier.prompt_end <= shared:
-                earlier.tokens = Tokens()
-        file.namespace, file.tokens, file.prompt_end = namespace, tokens, prompt_end
-        file.size = file.path.stat().st_size
+    def mark_saved(self, file: StagedFile, saved: Saved) -> None:
+        for earlier, shared in self.holding(saved.namespace, saved.tokens) if not saved.stops else ():
+            old = earlier.saved
+            if old and (shared == len(old.tokens) or saved.prompt_end > old.prompt_end <= shared):
+                earlier.saved = None
+        file.saved, file.size = saved, file.path.stat().st_size
+
+    async def make_spare(self, size: int) -> None:
+        if self.fits_in_memory(size):
+            async with self.blank(size, recycle=True) as spare:
+                with spare.path.open("r+b", buffering=0) as file:
+                    for at in range(0, size, _SPARE_STEP):
+                        await in_thread(file.write, bytes(min(_SPARE_STEP, size - at)))
 
     @asynccontextmanager
     async def use(self, file: StagedFile) -> AsyncIterator[StagedFile]:
@@ -77,7 +97,7 @@ class Staging:
             yield file
 
     def _spares(self) -> list[StagedFile]:
-        return [file for file in self._files if file.in_memory and not (file.users or file.tokens)]
+        return [file for file in self._files if file.in_memory and not (file.users or file.saved)]
 
     async def _allocate(self, size: int, recycle: bool) -> StagedFile:
         while self.fits_in_memory(size):
@@ -93,7 +113,7 @@ class Staging:
             if not idle:
                 break
             if recycle and not spare:
-                idle.tokens = Tokens()
+                idle.saved = None
             else:
                 await self._delete([idle])
         return self._create(in_memory=False)

@@ -8,7 +8,7 @@ from kvmesh.prefix import CHUNK_TOKENS, Name, Tokens
 from kvmesh.tasks import in_thread
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_worker.store import files
-from kvmesh_worker.store.chunk import Chunk, DamagedChunk
+from kvmesh_worker.store.chunk import Chunk, DamagedChunk, Kind
 from kvmesh_worker.store.store import ChunkStore
 
 _PART_BYTES = 1 << 20
@@ -19,7 +19,7 @@ class TooSlow(Exception):
 
 
 def fetch_request(store: ChunkStore, namespace: Name, tokens: Tokens) -> pb.FetchChunksRequest:
-    match = store.match(namespace, tokens)
+    match = store.tree.rows(namespace, tokens)
     whole = match.length // CHUNK_TOKENS
     return pb.FetchChunksRequest(
         prefix=pb.Prefix(namespace=namespace, tokens=tokens.packed),
@@ -34,9 +34,11 @@ async def send(
     match = store.match(request.prefix.namespace, Tokens(request.prefix.tokens))
     if not match.pieces:
         return
-    with store.pinned(match.pieces[-1].chunk.name):
+    # A checkpoint depends on our files for its own chunk, even if the caller has those rows in others.
+    skipped = min(request.skip_chunks * CHUNK_TOKENS, match.checkpoint.start if match.checkpoint else match.length)
+    with store.pinned(match.last.name):
         for chunk in store.tree.files_of(match):
-            if chunk.start < request.skip_chunks * CHUNK_TOKENS or chunk.name in request.skip_names:
+            if chunk.kind == Kind.ROWS and (chunk.start < skipped or chunk.name in request.skip_names):
                 continue
             for offset in range(0, chunk.file_bytes, _PART_BYTES):
                 try:

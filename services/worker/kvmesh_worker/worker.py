@@ -58,7 +58,7 @@ class Worker:
         status.store_bytes, status.store_quota_bytes = store.used_bytes, store.quota
         if facts:
             status.model, status.namespace, status.renderer = facts.model, facts.namespace, facts.renderer
-            status.context = facts.context
+            status.context, status.storage = facts.context, facts.storage
         if cache:
             rates = cache.meter.rates
             status.engine_pid = cache.engine.facts.pid
@@ -104,6 +104,7 @@ class Worker:
             log.error("restarting the engine", reason=await engine.failed())
 
         self._facts = facts = engine.facts
+        self.peers.sketch = facts.sketch
         self.cache = cache = SlotCache(engine, self.archive, self.changed)
         cache.queue.open = not self._draining
         log.info("engine ready", model=facts.model, slots=facts.slots, context=facts.context, engine_pid=facts.pid)

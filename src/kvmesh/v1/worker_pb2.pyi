@@ -780,7 +780,9 @@ Global___WriteMetadataResponse: _TypeAlias = WriteMetadataResponse  # noqa: Y015
 
 @_typing.final
 class Prefix(_message.Message):
-    """A prompt within a namespace. A worker with another namespace holds none of it."""
+    """Tokens within a namespace. A worker with another namespace holds none of them. If the namespace's first byte is not
+    0, its state cannot be cut by token, and only prefixes that end at a checkpoint count.
+    """
 
     DESCRIPTOR: _descriptor.Descriptor
 
@@ -902,11 +904,8 @@ class FetchChunksRequest(_message.Message):
     PREFIX_FIELD_NUMBER: _builtins.int
     SKIP_CHUNKS_FIELD_NUMBER: _builtins.int
     SKIP_NAMES_FIELD_NUMBER: _builtins.int
-    CHECKPOINT_FIELD_NUMBER: _builtins.int
     skip_chunks: _builtins.int
     """Leading whole chunks that the caller has."""
-    checkpoint: _builtins.bool
-    """The prefix ends at a checkpoint, whose file comes last: the caller's engine cannot be rolled back."""
     @_builtins.property
     def prefix(self) -> Global___Prefix: ...
     @_builtins.property
@@ -919,11 +918,10 @@ class FetchChunksRequest(_message.Message):
         prefix: Global___Prefix | None = ...,
         skip_chunks: _builtins.int = ...,
         skip_names: _abc.Iterable[_builtins.bytes] | None = ...,
-        checkpoint: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["prefix", b"prefix"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["checkpoint", b"checkpoint", "prefix", b"prefix", "skip_chunks", b"skip_chunks", "skip_names", b"skip_names"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["prefix", b"prefix", "skip_chunks", b"skip_chunks", "skip_names", b"skip_names"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from kvmesh.prefix import Tokens
 from kvmesh_cli.bench.client import Messages, Reply
 from kvmesh_cli.bench.systems import Bare, BareEngine, Setup
-from kvmesh_worker.slot_file import read_tokens
+from kvmesh_worker.slot_file.parse import read_tokens
 
 
 class Limit(Bare):

@@ -51,8 +51,9 @@ async def _move(mesh: Mesh, tokens: Tokens) -> tuple[float, float]:
     async with rpc.open_channel(addresses[0], trust) as first, rpc.open_channel(addresses[1], trust) as second:
         status = await anext(aiter(WorkerStub(first).Watch(pb.WatchRequest(), metadata=metadata)))
         await second.channel_ready()
+        sketch = (await WorkerStub(first).Offer(pb.OfferRequest(), metadata=metadata)).sketch
         request = pb.AdoptRequest(
-            source=status.worker, prefix=pb.Prefix(namespace=status.namespace, tokens=tokens.packed)
+            source=status.worker, sketch=sketch, prefix=pb.Prefix(namespace=status.namespace, tokens=tokens.packed)
         )
         started = time.perf_counter()
         if (await WorkerStub(second).Adopt(request, metadata=metadata)).stored_tokens < len(tokens):

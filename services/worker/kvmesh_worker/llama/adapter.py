@@ -3,15 +3,17 @@
 import asyncio
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 
 import msgspec
 import psutil
 
 from kvmesh.child import Child
-from kvmesh.errors import ApiError, BadGateway, BadRequest
-from kvmesh.prefix import Name, Tokens, digest
-from kvmesh.tasks import race
+from kvmesh.errors import ApiError, BadGateway, BadRequest, EngineRefusal
+from kvmesh.prefix import Name, Tokens, digest, scoped
+from kvmesh.tasks import race, uninterrupted
+from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_worker.engine import Emit, EngineDown, EngineFacts, Prompt, Request, StateRefused, Usage
 from kvmesh_worker.llama import replies
 from kvmesh_worker.llama.api import Api
@@ -20,6 +22,15 @@ from kvmesh_worker.llama.api import Api
 _DROPPED_FIELDS = {"id_slot", "n", "n_cmpl", "n_cache_reuse", "cache_prompt"}
 # A stream leaves out parts of what these ask for.
 _UNSTREAMABLE_FIELDS = ("logprobs", "n_probs", "verbose")
+_PATHS = {
+    pb.ENDPOINT_CHAT: "/v1/chat/completions",
+    pb.ENDPOINT_COMPLETION: "/v1/completions",
+    pb.ENDPOINT_NATIVE_COMPLETION: "/completion",
+    pb.ENDPOINT_INFILL: "/infill",
+    pb.ENDPOINT_EMBEDDINGS: "/v1/embeddings",
+    pb.ENDPOINT_NATIVE_EMBEDDINGS: "/embeddings",
+    pb.ENDPOINT_RERANK: "/v1/rerank",
+}
 _LIVENESS_SECONDS = 2
 _HANG_SECONDS = 10
 
@@ -32,37 +43,78 @@ class LlamaServer:
     media_marker: str
     # b9222 and older do not stop an abandoned request that is not streamed while any other one is running.
     cancels_only_streams: bool
+    # If the engine has adapters: the slots whose last request ran with the default ones.
+    default_adapters: set[int] | None = None
 
     def namespace_of(self, request: Request) -> Name:
         if request.flag("lora"):
-            return digest(self.facts.namespace, b"lora", bytes(request.fields["lora"]))
+            return scoped(self.facts.namespace, b"lora", bytes(request.fields["lora"]))
         return self.facts.namespace
 
     async def render(self, request: Request) -> Prompt:
+        if request.takes_any_slot:
+            raise BadRequest("this request has no single prompt")
         if request.chat:
-            content = (await self.api.call("/apply-template", request.fields))["prompt"]
+            content = await self.api.apply_template(request.fields)
         else:
             content = msgspec.json.decode(request.fields.get("prompt", b'""'))
-        if isinstance(content, dict):
-            return Prompt(Tokens(), media=True)
-        if not (isinstance(content, list) and all(type(item) is int for item in content)):
-            body = {"content": content, "add_special": True, "parse_special": True}
-            ids = (await self.api.call("/tokenize", body))["tokens"]
-            return Prompt(Tokens.of(ids), media=isinstance(content, str) and self.media_marker in content)
-        if content and not 0 <= min(content) <= max(content) < 1 << 31:
-            raise BadRequest("`prompt` has a token id that is out of range", param="prompt")
-        return Prompt(Tokens.of(content))
+        if request.endpoint == pb.ENDPOINT_INFILL or isinstance(content, dict):
+            return Prompt(Tokens.of([-1, -1]), media=True)
+        if isinstance(content, list) and all(type(item) is int for item in content):
+            if content and not 0 <= min(content) <= max(content) < 1 << 31:
+                raise BadRequest("`prompt` has a token id that is out of range", param="prompt")
+            return Prompt(Tokens.of(content))
+        if not (request.chat and self.media_marker in content):
+            return Prompt(await self.api.tokenize(content))
+        # The engine tokenizes the text around each image separately.
+        before, _, after = content.replace(self.media_marker, "\0").partition("\0")
+        parts = await self.api.tokenize(before), _first_medium(request), await self.api.tokenize(after)
+        return Prompt(sum(parts, Tokens()), media=True)
+
+    async def preamble(self, request: Request) -> Tokens:
+        messages = msgspec.json.decode(request.fields["messages"], type=list[replies.Json]) if request.chat else []
+        opening = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+        if opening or request.flag("tools"):
+            with suppress(ApiError):
+                body = {**request.fields, "messages": [*opening, {"role": "user", "content": "\N{SNOWMAN}"}]}
+                return await self.api.tokenize(await self.api.apply_template(body))
+        return Tokens()
+
+    def check_fits(self, prompt_tokens: int) -> None:
+        if prompt_tokens >= (context := self.facts.context):
+            message = (
+                f"request ({prompt_tokens} tokens) exceeds the available context size ({context} tokens), "
+                "try increasing it"
+            )
+            error = {"code": 400, "message": message, "type": "exceed_context_size_error"}
+            raise EngineRefusal(
+                400, msgspec.json.encode({"error": {**error, "n_prompt_tokens": prompt_tokens, "n_ctx": context}})
+            )
+
+    async def query(self, path: str, body: bytes) -> bytes:
+        return await self.api.read(path, None if path == "/props" else Request.decode(pb.ENDPOINT_CHAT, body).fields)
+
+    def _note_adapters(self, slot: int, *, default: bool) -> None:
+        if self.default_adapters is not None:
+            (self.default_adapters.add if default else self.default_adapters.discard)(slot)
 
     async def prefill(self, slot: int, tokens: Tokens, *, reuse: bool) -> Usage:
-        return await self.api.prefill(slot, tokens, reuse=reuse)
+        usage = await self.api.prefill(slot, tokens, reuse=reuse)
+        self._note_adapters(slot, default=True)
+        return usage
 
     async def generate(self, slot: int, request: Request, emit: Emit, *, reuse: bool, earlier: Usage | None) -> Usage:
         body: dict[str, object] = {name: value for name, value in request.fields.items() if name not in _DROPPED_FIELDS}
-        body["cache_prompt"] = reuse
-        path = "/v1/chat/completions" if request.chat else "/v1/completions"
+        body["cache_prompt"], path = reuse, _PATHS[request.endpoint]
+        self._note_adapters(slot, default=not request.flag("lora"))
+        if request.takes_any_slot:
+            await emit(await uninterrupted(self.api.read(path, body)))
+            return Usage(0, 0, 0)
+        if isinstance(chosen := msgspec.json.decode(request.fields.get("response_fields", b"null")), list) and chosen:
+            body["response_fields"] = [*chosen, "timings", "stop"]
         if request.flag("stream"):
             return await self._stream(slot, path, body, emit, earlier)
-        if self.cancels_only_streams and not any(map(request.flag, _UNSTREAMABLE_FIELDS)):
+        if self.cancels_only_streams and path.startswith("/v1/") and not any(map(request.flag, _UNSTREAMABLE_FIELDS)):
             body.update(stream=True, stream_options={"include_usage": True})
             async with self.api.occupy(slot, path, body) as response:
                 chunks = [replies.decode(event) async for event in replies.events(response.aiter_raw())]
@@ -90,6 +142,9 @@ class LlamaServer:
         return await self.api.save(slot, file)
 
     async def restore(self, slot: int, file: Path) -> float:
+        if self.default_adapters is not None and slot not in self.default_adapters:
+            # The engine clears a slot whose last request had other adapters, or none, even after a restore.
+            await self.prefill(slot, await self.api.tokenize("Hello"), reuse=False)
         try:
             return float((await self.api.slot_action(slot, "restore", file))["timings"]["restore_ms"]) / 1000
         except StateRefused:
@@ -125,6 +180,13 @@ class LlamaServer:
             # The program that we started may be a script around the real one.
             return sum(sum(each.cpu_times()[:2]) for each in (engine, *engine.children(recursive=True)))
         return 0
+
+
+def _first_medium(request: Request) -> Tokens:
+    """A token that is no real one, and that tells conversations about different images apart."""
+    contents = (message.get("content") for message in msgspec.json.decode(request.fields["messages"]))
+    parts = (part for content in contents if isinstance(content, list) for part in content if part["type"] != "text")
+    return Tokens.of([-2 - int.from_bytes(digest(msgspec.json.encode(next(parts, None)))[:3])])
 
 
 def _counted(data: bytes, earlier: Usage | None) -> tuple[bytes, Usage]:

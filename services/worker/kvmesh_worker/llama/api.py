@@ -81,15 +81,21 @@ class Api:
                 # b9222 notices a closed connection only after a second without any reply, ours included.
                 pause = min(2 * pause, 1.25)
 
+    async def apply_template(self, body: Mapping[str, object]) -> str:
+        return str((await self.call("/apply-template", body))["prompt"])
+
+    async def tokenize(self, content: object) -> Tokens:
+        body = {"content": content, "add_special": True, "parse_special": True}
+        return Tokens.of((await self.call("/tokenize", body))["tokens"])
+
     async def prefill(self, slot: int, tokens: Tokens, *, reuse: bool) -> Usage:
-        # Even n_predict 0 samples a token, which is not added to the slot. A grammar or stop word could not matter.
+        # Even n_predict 0 samples a token, which is not added to the slot.
         body = {"prompt": tokens.ids(), "n_predict": 1, "cache_prompt": reuse, "response_fields": ["timings"]}
-        reply = await uninterrupted(self.call("/completion", {**body, "temperature": 0, "id_slot": slot}))
-        return replies.usage_of(reply)
+        return replies.usage_of(await self.call("/completion", {**body, "temperature": 0, "id_slot": slot}))
 
     async def slot_action(self, slot: int, action: str, file: Path | None = None) -> replies.Json:
         try:
-            return await uninterrupted(self.call(f"/slots/{slot}?action={action}", {"filename": file and file.name}))
+            return await self.call(f"/slots/{slot}?action={action}", {"filename": file and file.name})
         except ApiError as error:
             raise StateRefused(f"{action} failed: {error.body().decode(errors='replace')}") from error
 

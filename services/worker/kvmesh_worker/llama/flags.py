@@ -167,6 +167,8 @@ class Launch:
     context: int
     threads: int
     user: UserFlags
+    # How many checkpoints of its own the engine may keep for each slot, where that is safe.
+    checkpoints: int = 3
 
     def command(self, socket: Path, slot_dir: Path, *, checkpoints: bool) -> list[str]:
         """The user's flags come after ours, so they win. What we depend on is stated, over any config file."""
@@ -175,6 +177,7 @@ class Launch:
             *("--parallel", self.slots, "--ctx-size", self.slots * self.context, "--no-kv-unified"),
             *("--host", socket, "--slot-save-path", slot_dir, "--slots"),
             *("--cache-ram", 0, "--no-cache-idle-slots", "--no-context-shift", "--cache-reuse", 0),
+            *(("--ctx-checkpoints", self.checkpoints) if checkpoints and self.user.number(CHECKPOINTS) is None else ()),
             *self.user.words,
             *(() if checkpoints else ("--ctx-checkpoints", 0)),
         )

@@ -3,15 +3,18 @@
 import csv
 import os
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
 
 import msgspec
 from blake3 import blake3
 
-from kvmesh.prefix import Name, digest
+from kvmesh.prefix import Name, digest, scoped
 from kvmesh_worker.llama.flags import STATE_FILE_OPTIONS, STATE_OPTIONS, Launch
+from kvmesh_worker.llama.replies import Json
 from kvmesh_worker.sizing.gguf_header import GgufHeader, shard_paths
-from kvmesh_worker.slot_file import Layout
+from kvmesh_worker.slot_file.layout import Attention, Layout
+from kvmesh_worker.slot_file.sketch import agree
 
 # f32, f16 and bf16. The engine rotates K and V before it stores them in any other type.
 _UNROTATED_TYPES = {0, 1, 30}
@@ -75,23 +78,70 @@ def state_files(launch: Launch) -> list[Path]:
     return [*shard_paths(launch.model), *(file for _, file, _ in _adapters(launch)), *configs]
 
 
-def namespace(launch: Launch, hashes: list[str], header: GgufHeader, layout: Layout | None, context: int) -> Name:
+def has_fixed_state(header: GgufHeader) -> bool:
+    """Whether the model has a sliding window or recurrent layers, by its metadata."""
+    return bool(header.number("attention.sliding_window")) or is_recurrent(header)
+
+
+def is_recurrent(header: GgufHeader) -> bool:
+    return any(part in key for key in header.metadata for part in (".ssm.", ".shortconv.", ".wkv.", ".kda."))
+
+
+def identity(launch: Launch, hashes: list[str], header: GgufHeader, layout: Layout | None, props: Json) -> Name:
     """`hashes` are those of `state_files`. Stored chunks are found by this name, so it must never change for them."""
-    short_context = header.number("rope.scaling.original_context_length")
-    identity = {
+    context, short_context = (
+        props["default_generation_settings"]["n_ctx"],
+        header.number("rope.scaling.original_context_length"),
+    )
+    described: dict[str, object] = {
         "files": hashes,
         "adapters": [(flag, scale) for flag, _, scale in _adapters(launch)],
         "options": {o.flags[0]: values for o in STATE_OPTIONS if (values := list(launch.user.occurrences(o)))},
         # LongRoPE models switch their frequencies with the size of the slot.
         "long_rope": header.has_tensor("rope_factors_long.weight") and context > short_context,
-        "planes": [(plane.ggml_type, plane.row_bytes) for plane in layout.planes] if layout else None,
-        "rotation": _rotation(launch, layout) if layout else None,
     }
-    return digest(b"llama.cpp", msgspec.json.encode(identity))
+    if layout and not layout.opaque:
+        sections = [section and _section(launch, section) for section in (layout.full, layout.window)]
+        described["state"] = [*sections, layout.recurrent_bytes]
+    else:
+        # We cannot see what such a file depends on, so it serves only the same engine with the same settings.
+        described["engine"] = [
+            layout and layout.version,
+            props["total_slots"],
+            context,
+            *engine_settings(launch, props),
+        ]
+    cuttable = layout.rewinds if layout else not has_fixed_state(header)
+    return bytes([not cuttable]) + digest(b"llama.cpp", msgspec.json.encode(described))[1:]
 
 
-def _rotation(launch: Launch, layout: Layout) -> object:
-    if all(plane.ggml_type in _UNROTATED_TYPES for plane in layout.planes):
-        return layout.rotation if any(layout.rotation) else None
+def engine_settings(launch: Launch, props: Json) -> list[object]:
+    variables = sorted(item for item in launch.user.environment.items() if item[0].startswith("LLAMA_"))
+    return [props.get("build_info"), launch.user.words, variables]
+
+
+def _section(launch: Launch, section: Attention) -> object:
+    """What stays the same when only the engine's release, its slots or flash attention change."""
+    planes = [(plane.ggml_type, plane.row_bytes) for plane in section.planes]
+    if all(ggml_type in _UNROTATED_TYPES for ggml_type, _ in planes):
+        return planes, section.rotation if any(section.rotation) else None
     # Format 2 does not record the rotation, so its quantized rows are kept apart.
-    return layout.rotation or launch.user.environment.get("LLAMA_ATTN_ROT_DISABLE", "")
+    return planes, section.rotation or launch.user.environment.get("LLAMA_ATTN_ROT_DISABLE", "")
+
+
+def namespace(identity: Name, rows: bytes, folder: Path) -> Name:
+    """The first namespace of this identity that was created with such a sketch of the probe's `rows`, or a new one.
+
+    Settings that we do not know of show in the rows. Nothing is deleted, so going back to them finds the cache again.
+    """
+    for variant in count():
+        name = scoped(identity, b"variant", str(variant).encode()) if variant else identity
+        file = folder / f"{name.hex()}.sketch"
+        if not file.exists():
+            with suppress(OSError):
+                file.touch(mode=0o600)
+                file.write_bytes(rows)
+            break
+        if agree(file.read_bytes(), rows):
+            break
+    return name

@@ -48,7 +48,7 @@ def recount(reply: Json, total: Usage) -> bytes:
 
 
 async def events(stream: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
-    """The JSON of each server-sent event. It ends normally only if the engine said [DONE]."""
+    """The JSON of each server-sent event. It ends normally only if the engine said [DONE], or natively "stop"."""
     unfinished, done = b"", False
     async for data in stream:
         *finished, unfinished = (unfinished + data).split(b"\n\n")
@@ -56,6 +56,7 @@ async def events(stream: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
             if event.startswith(b'data: {"error"'):
                 raise EngineRefusal(decode(event[6:])["error"].get("code", 500), event[6:])
             if event.startswith(b"data: {"):
+                done = b'"stop":true' in event
                 yield event[6:]
             elif event == b"data: [DONE]":
                 done = True

@@ -1,72 +1,59 @@
-"""Starts a private llama-server and finds out, by a probe save, what its state looks like."""
+"""Starts a private llama-server."""
 
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
-import structlog
 
 from kvmesh.child import Child
 from kvmesh.errors import ApiError, SetupError
-from kvmesh.prefix import Tokens, digest
-from kvmesh_worker import slot_file
-from kvmesh_worker.engine import Engine, EngineDown, EngineFacts, StateRefused, Usage
+from kvmesh.prefix import digest, rewinds
+from kvmesh_worker.archive import Archive
+from kvmesh_worker.engine import Engine, EngineDown, EngineFacts
 from kvmesh_worker.llama import flags, identity
 from kvmesh_worker.llama.adapter import LlamaServer
 from kvmesh_worker.llama.api import Api
+from kvmesh_worker.llama.probe import Probe, run_probe
 from kvmesh_worker.llama.replies import Json
 from kvmesh_worker.sizing.gguf_header import read_header
-from kvmesh_worker.staging import Staging
 
-log = structlog.get_logger()
-
-# Enough for the engine's batched kernels, so that the probe also gives a first prefill rate.
-_PROBE_TOKENS = 64
-_PROBE_FILE_BYTES = 1 << 20
-_FIRST_SAFE_CHECKPOINT_FORMAT = 4
-
-
-@dataclass(frozen=True)
-class _Probe:
-    usage: Usage
-    # 0 if the engine would not save.
-    version: int
-    layout: slot_file.Layout | None
+# In earlier formats a restore keeps the slot's old checkpoints, which can load another conversation's state.
+_FIRST_SAFE_FORMAT = 4
 
 
 @asynccontextmanager
 async def run_llama_server(
-    launch: flags.Launch, slot_dir: Path, staging: Staging, known: identity.FileFacts
+    launch: flags.Launch, slot_dir: Path, archive: Archive, known: identity.FileFacts
 ) -> AsyncIterator[Engine]:
     """Raises SetupError, with the engine's last words, if it cannot start."""
     while True:
-        # In format 2 a restore keeps the slot's old checkpoints, which can load another conversation's state.
-        checkpoints = int(known.recall("slot-format", launch.program) or 0) >= _FIRST_SAFE_CHECKPOINT_FORMAT
+        checkpoints = int(known.recall("slot-format", launch.program) or 0) >= _FIRST_SAFE_FORMAT
         program, files = identity.signature(launch.program), identity.state_files(launch)
         signatures = list(map(identity.signature, files))
         async with _process(launch, slot_dir, checkpoints) as (process, api):
             hashes = [await asyncio.to_thread(known.content_hash, file) for file in files]
             try:
                 props = await _loaded(process, api)
-                probe = await _probe(api, staging, props["default_generation_settings"]["n_ctx"])
+                probe = await run_probe(api, archive.staging)
+                adapters = msgspec.json.decode(await api.read("/lora-adapters"))
             except (EngineDown, ApiError) as error:
                 await process.stop(grace=1)
                 raise SetupError(f"llama-server cannot start: {error}\n{process.last_output()}") from error
             known.remember("slot-format", launch.program, program, str(probe.version))
-            safe = probe.version >= _FIRST_SAFE_CHECKPOINT_FORMAT
+            safe = probe.version >= _FIRST_SAFE_FORMAT
             if not safe and launch.user.number(flags.CHECKPOINTS):
                 raise SetupError(
                     "the engine flag --ctx-checkpoints is reserved on this llama-server: "
                     "a stale checkpoint can load another conversation's state"
                 )
             # Plain attention needs no checkpoints, so it is not worth loading the model again to get them.
-            settled = checkpoints == safe or (safe and probe.layout is not None)
+            settled = checkpoints == safe or (safe and probe.layout and probe.layout.rewinds)
             if settled and signatures == list(map(identity.signature, files)):
-                facts = _facts(launch, process, props, probe, hashes)
-                yield LlamaServer(facts, api, process, props.get("media_marker", "<__media"), not safe)
+                facts = _facts(launch, process.pid, props, probe, hashes, archive.store.folder)
+                marker = props.get("media_marker", "<__media__>")
+                yield LlamaServer(facts, api, process, marker, not safe, set() if adapters else None)
                 return
 
 
@@ -92,42 +79,27 @@ async def _loaded(process: Child, api: Api) -> Json:
     raise EngineDown(f"it exited with status {await process.wait()}")
 
 
-async def _probe(api: Api, staging: Staging, context: int) -> _Probe:
-    text = await api.call("/tokenize", {"content": "One, two, three. " * _PROBE_TOKENS, "add_special": True})
-    tokens = Tokens.of(text["tokens"])[: min(_PROBE_TOKENS, context // 2)]
-    usage = await api.prefill(0, tokens, reuse=False)
-    # A run of milliseconds is mostly noise, so a fast engine gets a few more.
-    for _ in range(4 if usage.compute_seconds < 0.1 else 0):
-        usage = min(usage, await api.prefill(0, tokens, reuse=False), key=lambda run: run.compute_seconds)
-    version, layout = 0, None
-    try:
-        async with staging.blank(_PROBE_FILE_BYTES, recycle=False) as staged:
-            await api.save(0, staged.path)
-            with staged.path.open("rb") as file:
-                version = slot_file.read_version(file.fileno())
-                layout = slot_file.parse(file.fileno()).layout
-    except (StateRefused, slot_file.UnknownLayout, OSError) as error:
-        log.warning("this model is served without the chunk store", reason=str(error))
-    return _Probe(usage, version, layout)
-
-
-def _facts(launch: flags.Launch, process: Child, props: Json, probe: _Probe, hashes: list[str]) -> EngineFacts:
-    context = props["default_generation_settings"]["n_ctx"]
-    header = read_header(launch.model)
-    namespace = identity.namespace(launch, hashes, header, probe.layout, context)
-    recurrent = any(".ssm." in key or ".shortconv." in key for key in header.metadata)
-    windowed = bool(header.number("attention.sliding_window")) and not recurrent
-    variables = sorted(item for item in launch.user.environment.items() if item[0].startswith("LLAMA_"))
-    rendering = [props.get("build_info"), props.get("chat_template"), launch.user.words, variables]
+def _facts(launch: flags.Launch, pid: int, props: Json, probe: Probe, hashes: list[str], folder: Path) -> EngineFacts:
+    header, layout, safe = read_header(launch.model), probe.layout, probe.version >= _FIRST_SAFE_FORMAT
+    namespace = identity.namespace(identity.identity(launch, hashes, header, layout, props), probe.sketch, folder)
+    rendering = [props.get("chat_template"), *identity.engine_settings(launch, props)]
+    recurrent = identity.is_recurrent(header) or bool(layout and (layout.recurrent_bytes or layout.opaque))
+    # A file that we cannot read does not show them, but the engine has checkpoints unless told otherwise.
+    unseen_marks = safe and bool(layout and layout.opaque) and launch.user.number(flags.CHECKPOINTS) != 0
     return EngineFacts(
-        pid=process.pid,
+        pid=pid,
         model=props.get("model_alias") or launch.alias,
         slots=props["total_slots"],
-        context=context,
+        context=props["default_generation_settings"]["n_ctx"],
         namespace=namespace,
         renderer=digest(namespace, msgspec.json.encode(rendering)),
-        layout=probe.layout,
+        layout=layout,
+        header_tokens=probe.header_tokens,
         # b9222 aborts when it has to take a token back from recurrent state.
-        survives_repeats=probe.version >= 4 or probe.layout is not None or windowed,
+        survives_repeats=safe or not recurrent,
+        sets_marks=not rewinds(namespace) and (probe.has_marks or unseen_marks),
+        saves_marks=probe.has_marks,
         probe=probe.usage,
+        probe_bytes=probe.file_bytes,
+        sketch=probe.sketch,
     )

@@ -1,16 +1,14 @@
-"""Moves rows between slot files and chunk files, a plane at a time, so that memory stays small. Blocking."""
+"""Chunk files: written whole or not at all, and verified whenever they are read. Blocking."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 import xxhash
 
-from kvmesh.prefix import Name, Tokens
-from kvmesh_worker.slot_file import Layout, SlotFile, write_frame
+from kvmesh.prefix import Name
 from kvmesh_worker.store.chunk import CHECKSUM_BYTES, MAX_HEADER_BYTES, Chunk, DamagedChunk
-from kvmesh_worker.store.tree import Match, Piece
 
 
 def chunk_path(folder: Path, name: Name) -> Path:
@@ -37,7 +35,10 @@ class ChunkWriter:
         self._left -= len(data)
         self._file.write(data)
 
-    def write_checksum(self) -> None:
+    def write_payload(self, parts: Iterable[bytes]) -> None:
+        self.write(self.chunk.header())
+        for part in parts:
+            self.write(part)
         self.write(self._hasher.digest())
 
     def commit(self) -> None:
@@ -52,42 +53,20 @@ class ChunkWriter:
         self._draft.unlink(missing_ok=True)
 
 
-def cut(source: Path, slot_file: SlotFile, writer: ChunkWriter) -> None:
-    chunk = writer.chunk
-    with source.open("rb", buffering=0) as file:
-        writer.write(chunk.header())
-        for rows in slot_file.read_rows(file.fileno(), chunk.first, chunk.end):
-            writer.write(rows)
-    writer.write_checksum()
-
-
-def assemble(folder: Path, match: Match, layout: Layout, tokens: Tokens, target: Path) -> None:
-    """Makes `target` a slot file for exactly the matched prefix of `tokens`. Every chunk's checksum is verified."""
-    buffer = memoryview(bytearray(max(p.row_bytes for p in layout.planes) * max(map(_rows, match.pieces))))
-    with target.open("r+b", buffering=0) as file:
-        slot_file = write_frame(file.fileno(), layout, tokens[: match.length])
-        for piece in match.pieces:
-            for index, rows in enumerate(_planes(folder, piece, layout, buffer)):
-                slot_file.write_rows(file.fileno(), index, piece.chunk.first, rows)
-
-
-def _rows(piece: Piece) -> int:
-    return piece.chunk.end - piece.chunk.first
-
-
-def _planes(folder: Path, piece: Piece, layout: Layout, buffer: memoryview) -> Iterator[memoryview]:
-    chunk, header = piece.chunk, piece.chunk.header()
+def read_payload(folder: Path, chunk: Chunk, sizes: Iterable[int], buffer: bytearray) -> Iterator[memoryview]:
+    """The payload in parts of those sizes, each valid until the next. The checksum is verified after the last."""
+    header = chunk.header()
     try:
         with chunk_path(folder, chunk.name).open("rb", buffering=0) as file:
             # The header that we expect is hashed, not the file's, so another chunk's file fails the check too.
             hasher = xxhash.xxh3_128(header)
             file.seek(len(header))
-            for plane in layout.planes:
-                rows = buffer[: _rows(piece) * plane.row_bytes]
-                if file.readinto(rows) != len(rows):
+            for size in sizes:
+                part = memoryview(buffer)[:size]
+                if file.readinto(part) != size:
                     raise DamagedChunk("the file is cut short", chunk.name)
-                hasher.update(rows)
-                yield rows[: (piece.stop - chunk.first) * plane.row_bytes]
+                hasher.update(part)
+                yield part
             if file.read(CHECKSUM_BYTES + 1) != hasher.digest():
                 raise DamagedChunk("wrong checksum", chunk.name)
     except OSError as error:

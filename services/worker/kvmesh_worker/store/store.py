@@ -15,9 +15,10 @@ import structlog
 
 from kvmesh.prefix import Name, Tokens
 from kvmesh.tasks import Notifier, in_thread
-from kvmesh_worker.slot_file import Layout, SlotFile
-from kvmesh_worker.store import files
-from kvmesh_worker.store.chunk import FORMAT, Chunk, DamagedChunk
+from kvmesh_worker.slot_file.frame import Frame
+from kvmesh_worker.slot_file.layout import Layout, SlotFile
+from kvmesh_worker.store import files, splice
+from kvmesh_worker.store.chunk import FORMAT, Chunk, DamagedChunk, Kind
 from kvmesh_worker.store.tree import ChunkTree, Match
 
 log = structlog.get_logger()
@@ -99,7 +100,7 @@ class ChunkStore:
         return self.tree.match(namespace, tokens)
 
     def touch(self, match: Match) -> None:
-        if match.pieces and (name := match.pieces[-1].chunk.name) in self.tree.used:
+        if match.pieces and (name := match.last.name) in self.tree.used:
             self.tree.used[name] = time.time()
             with suppress(OSError):
                 os.utime(files.chunk_path(self.folder, name))
@@ -148,16 +149,26 @@ class ChunkStore:
         finally:
             writer.discard()
 
-    async def cut(self, namespace: Name, source: Path, slot_file: SlotFile, prompt_end: int) -> None:
-        """Stores the rows of a slot file that are not here yet, as far as the quota allows."""
-        for chunk in self.tree.plan(namespace, slot_file.tokens, prompt_end, slot_file.layout.token_bytes):
-            if not await self.add(chunk, lambda writer: in_thread(files.cut, source, slot_file, writer)):
-                return
+    async def cut(
+        self, namespace: Name, source: Path, file: SlotFile, prompt_end: int, *, anchor: bool = False
+    ) -> None:
+        """Stores the rows and checkpoints of a slot file that are not here yet, as far as the quota allows."""
 
-    async def assemble(self, match: Match, layout: Layout, tokens: Tokens, target: Path) -> None:
+        async def fill(writer: files.ChunkWriter) -> None:
+            await in_thread(splice.cut, source, file, writer)
+
+        for chunk in self.tree.plan(namespace, file.tokens, prompt_end, file.layout.token_bytes):
+            if not await self.add(chunk, fill):
+                return
+        for state in file.states:
+            kind, tokens = Kind.ANCHOR if anchor else Kind.CHECKPOINT, file.tokens[: state.position]
+            if checkpoint := self.tree.plan_checkpoint(namespace, tokens, prompt_end, state.payload_bytes, kind):
+                await self.add(checkpoint, fill)
+
+    async def assemble(self, match: Match, layout: Layout, frame: Frame, target: Path) -> None:
         """Raises DamagedChunk after dropping that chunk, so that a new match is shorter."""
         try:
-            await in_thread(files.assemble, self.folder, match, layout, tokens, target)
+            await in_thread(splice.assemble, self.folder, match, layout, frame, target)
         except DamagedChunk as damage:
             await self.drop(damage)
             raise

@@ -4,8 +4,9 @@ from bisect import bisect_left, insort
 from collections.abc import Container
 from dataclasses import dataclass, replace
 
-from kvmesh.prefix import CHUNK_TOKENS, Name, Tokens
-from kvmesh_worker.store.chunk import Chunk
+from kvmesh.prefix import CHUNK_TOKENS, Name, Tokens, rewinds
+from kvmesh_worker.store.chunk import Chunk, Kind
+from kvmesh_worker.store.thinning import thinned_out
 
 # Sharing fewer rows than this is not worth reading a second file for.
 _MIN_SHARED = 8
@@ -21,9 +22,15 @@ class Piece:
 
 @dataclass(frozen=True)
 class Match:
-    """The pieces that make up a prefix, in order."""
+    """The pieces that make up a prefix, in order, and the checkpoint at its end if the namespace needs one."""
 
-    pieces: tuple[Piece, ...]
+    pieces: tuple[Piece, ...] = ()
+    checkpoint: Chunk | None = None
+
+    @property
+    def last(self) -> Chunk:
+        """The chunk that depends on all the others."""
+        return self.checkpoint or self.pieces[-1].chunk
 
     @property
     def length(self) -> int:
@@ -44,6 +51,7 @@ class ChunkTree:
         self.leaves: set[Name] = set()
         # Sorted by tokens, which puts a prompt's best match next to where the prompt would go.
         self._children: dict[Name, list[Chunk]] = {}
+        self._checkpoints: dict[Name, list[Chunk]] = {}
         self._dependents: dict[Name, set[Name]] = {}
 
     def accepts(self, chunk: Chunk) -> bool:
@@ -54,6 +62,7 @@ class ChunkTree:
             base = self.chunks.get(chunk.base)
             return (
                 base is not None
+                and base.kind == Kind.ROWS
                 and (base.namespace, base.parent, base.start) == (chunk.namespace, chunk.parent, chunk.start)
                 and base.tokens.shared_with(chunk.tokens) >= chunk.shared
             )
@@ -67,7 +76,10 @@ class ChunkTree:
         self.leaves.add(chunk.name)
         self.leaves.discard(chunk.dependency)
         self._dependents.setdefault(chunk.dependency, set()).add(chunk.name)
-        insort(self._children.setdefault(chunk.parent, []), chunk, key=_order)
+        insort(self._family(chunk).setdefault(chunk.parent, []), chunk, key=_order)
+
+    def _family(self, chunk: Chunk) -> dict[Name, list[Chunk]]:
+        return self._children if chunk.kind == Kind.ROWS else self._checkpoints
 
     def remove(self, name: Name) -> list[Chunk]:
         """Removes a chunk with all that depends on it, and returns them, dependents first."""
@@ -79,10 +91,10 @@ class ChunkTree:
     def _remove_leaf(self, name: Name) -> Chunk:
         chunk, used = self.chunks.pop(name), self.used.pop(name)
         self.leaves.remove(name)
-        siblings = self._children[chunk.parent]
+        siblings = self._family(chunk)[chunk.parent]
         del siblings[bisect_left(siblings, _order(chunk), key=_order)]
         if not siblings:
-            del self._children[chunk.parent]
+            del self._family(chunk)[chunk.parent]
         self._dependents[chunk.dependency].remove(name)
         if not self._dependents[chunk.dependency]:
             del self._dependents[chunk.dependency]
@@ -97,7 +109,33 @@ class ChunkTree:
         return self._children.get(parent, [])
 
     def match(self, namespace: Name, tokens: Tokens) -> Match:
-        """The longest stored prefix, to the token."""
+        """The longest prefix that can be restored."""
+        rows = self.rows(namespace, tokens)
+        if rewinds(namespace):
+            return rows
+        if not (checkpoints := self._checkpoints_near(namespace, tokens, rows)[0]):
+            return Match()
+        last = checkpoints[-1]
+        return Match(
+            (*(piece for piece in rows.pieces if piece.stop <= last.start), *self._pieces(last, last.end)), last
+        )
+
+    def _checkpoints_near(self, namespace: Name, tokens: Tokens, rows: Match) -> tuple[list[Chunk], list[Chunk]]:
+        """The checkpoints that `tokens` pass through, in order, and those that they pass by within a chunk."""
+        parents = [namespace, *(piece.chunk.name for piece in rows.pieces if piece.stop % CHUNK_TOKENS == 0)]
+        through: list[Chunk] = []
+        by: list[Chunk] = []
+        for checkpoint in (each for parent in parents for each in self._checkpoints.get(parent, ())):
+            (through if tokens[checkpoint.start : checkpoint.end] == checkpoint.tokens else by).append(checkpoint)
+        return through, by
+
+    def fork(self, namespace: Name, tokens: Tokens) -> int:
+        """Where these tokens part from an earlier prompt, or 0."""
+        rows = self.rows(namespace, tokens)
+        return rows.length if rows.pieces and rows.length < rows.last.prompt_end else 0
+
+    def rows(self, namespace: Name, tokens: Tokens) -> Match:
+        """The longest prefix whose rows are stored, to the token."""
         pieces: list[Piece] = []
         parent = namespace
         for start in range(0, len(tokens), CHUNK_TOKENS):
@@ -129,8 +167,8 @@ class ChunkTree:
     def files_of(self, match: Match) -> list[Chunk]:
         """The chunks that another store needs in order to hold a match, each after its dependency."""
         needed: dict[Name, Chunk] = {}
-        for piece in match.pieces:
-            chain = [piece.chunk]
+        for last in (*(piece.chunk for piece in match.pieces), *filter(None, [match.checkpoint])):
+            chain = [last]
             while chain[-1].base:
                 chain.append(self.chunks[chain[-1].base])
             needed.update((chunk.name, chunk) for chunk in reversed(chain))
@@ -145,41 +183,57 @@ class ChunkTree:
         return Tokens(b"".join(reversed(blocks)))
 
     def plan(self, namespace: Name, tokens: Tokens, prompt_end: int, token_bytes: int) -> list[Chunk]:
-        """The chunks to add, in order, so that all of `tokens` is stored."""
-        match = self.match(namespace, tokens)
+        """The chunks to add, in order, so that all rows of `tokens` are stored."""
+        match = self.rows(namespace, tokens)
         if match.length == len(tokens):
             return []
         first = match.length - match.length % CHUNK_TOKENS
         parent = next((piece.chunk.name for piece in match.pieces if piece.stop == first), namespace)
         chunks = []
         for start in range(first, len(tokens), CHUNK_TOKENS):
-            chunks.append(
-                Chunk(namespace, parent, start, tokens[start : start + CHUNK_TOKENS], prompt_end, token_bytes)
-            )
+            block = tokens[start : start + CHUNK_TOKENS]
+            chunks.append(Chunk(namespace, parent, start, block, prompt_end, len(block) * token_bytes))
             parent = chunks[-1].name
         fork = chunks[0]
         lasting = [sibling for sibling in self.children(fork.parent) if not self._replaces(fork, sibling)]
         base, shared = _closest(lasting, fork.tokens)
         if base and shared >= _MIN_SHARED:
-            chunks[0] = replace(fork, base=self._pieces(base, first + shared)[-1].chunk.name, shared=shared)
+            owner, size = self._pieces(base, first + shared)[-1].chunk, (len(fork.tokens) - shared) * token_bytes
+            chunks[0] = replace(fork, base=owner.name, shared=shared, payload_bytes=size)
         return chunks
 
+    def plan_checkpoint(self, namespace: Name, tokens: Tokens, prompt_end: int, size: int, kind: Kind) -> Chunk | None:
+        """The checkpoint at the end of `tokens`; None unless their rows are stored."""
+        rows = self.rows(namespace, tokens)
+        if rows.length < len(tokens):
+            return None
+        base, block = rows.last, tokens[rows.last.start :]
+        return Chunk(namespace, base.parent, base.start, block, prompt_end, size, base.name, len(block), kind)
+
     def replaced_by(self, chunk: Chunk) -> list[Name]:
-        return [tail.name for tail in self.children(chunk.parent) if self._replaces(chunk, tail)]
+        """What a chunk that has just been added makes worthless."""
+        if chunk.kind == Kind.ROWS:
+            return [tail.name for tail in self.children(chunk.parent) if self._replaces(chunk, tail)]
+        tokens = self.tokens_to(chunk.name)
+        through, by = self._checkpoints_near(chunk.namespace, tokens, self.rows(chunk.namespace, tokens))
+        stale = [old for old in by if old.prompt_end < old.end and _continues(chunk, tokens[old.start :], old)]
+        return [old.name for old in (*stale, *thinned_out(through))]
 
     def _replaces(self, chunk: Chunk, tail: Chunk) -> bool:
-        """A tail goes when a chunk holds all of it, or continues its prompt: the rest was replayed differently."""
         if tail.whole or tail.name not in self.leaves or tail.name == chunk.name:
             return False
-        if chunk.tokens.packed.startswith(tail.tokens.packed):
-            return True
-        prompt = tail.tokens[: max(0, tail.prompt_end - tail.start)]
-        return chunk.prompt_end > tail.prompt_end and chunk.tokens.packed.startswith(prompt.packed)
+        return chunk.tokens.packed.startswith(tail.tokens.packed) or _continues(chunk, chunk.tokens, tail)
 
     def victim(self, pinned: Container[Name], used_before: float) -> Name | None:
         """The leaf that has been unused for longest."""
         name = min((name for name in self.leaves if name not in pinned), key=self.used.__getitem__, default=None)
         return name if name and self.used[name] <= used_before else None
+
+
+def _continues(new: Chunk, tokens: Tokens, old: Chunk) -> bool:
+    """Whether `new`, with `tokens` from where `old` starts, is a later turn: the old reply was replayed differently."""
+    prompt = old.tokens[: max(0, old.prompt_end - old.start)]
+    return new.prompt_end > old.prompt_end and tokens.packed.startswith(prompt.packed)
 
 
 def _closest(chunks: list[Chunk], tokens: Tokens) -> tuple[Chunk | None, int]:

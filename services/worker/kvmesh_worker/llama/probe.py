@@ -1,0 +1,84 @@
+"""Has a running llama-server compute and save a short fixed prompt, to learn what its state looks like."""
+
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import structlog
+
+from kvmesh.errors import ApiError
+from kvmesh.prefix import Tokens
+from kvmesh.tasks import in_thread
+from kvmesh_worker.engine import StateRefused, Usage
+from kvmesh_worker.llama.api import Api
+from kvmesh_worker.slot_file import parse, sketch
+from kvmesh_worker.slot_file.layout import Layout, UnknownLayout
+from kvmesh_worker.staging import Staging
+
+log = structlog.get_logger()
+
+# Enough for the engine's batched kernels, so that the probe also gives a first prefill rate. Stored sketches were
+# made of exactly these tokens.
+_TOKENS = 64
+_TEXT = "".join(f"Line {number}: the {word} is ready. " for number, word in enumerate(["cache", "river", "plan"] * 12))
+_FILE_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class Probe:
+    usage: Usage
+    header_tokens: int = 0
+    # 0, and no layout, if the engine would not save.
+    version: int = 0
+    layout: Layout | None = None
+    file_bytes: int = 0
+    # Whether the file had checkpoints of the engine's own that we can read.
+    has_marks: bool = False
+    sketch: bytes = b""
+
+
+async def run_probe(api: Api, staging: Staging, slot: int = 0) -> Probe:
+    """Overwrites the slot."""
+    tokens = (await api.tokenize(_TEXT))[:_TOKENS]
+    try:
+        usage = await api.prefill(slot, tokens, reuse=False)
+    except ApiError:
+        # A model for embeddings completes nothing, and has no state.
+        return Probe(Usage(0, _TOKENS, 0.1))
+    # A run of milliseconds is mostly noise, so a fast engine gets a few more.
+    for _ in range(4 if usage.compute_seconds < 0.1 else 0):
+        usage = min(usage, await api.prefill(slot, tokens, reuse=False), key=lambda run: run.compute_seconds)
+    probe = Probe(usage, await _header_tokens(api))
+    try:
+        async with staging.blank(_FILE_BYTES, recycle=False) as staged:
+            await api.save(slot, staged.path)
+            return await in_thread(_examine, staged.path, tokens, probe)
+    except (StateRefused, UnknownLayout, OSError) as error:
+        log.warning("this engine is served without the chunk store", reason=str(error))
+        return probe
+
+
+def _examine(path: Path, tokens: Tokens, probe: Probe) -> Probe:
+    with path.open("rb") as file:
+        version = parse.read_version(file.fileno())
+        probe = replace(probe, version=version, layout=Layout(version), file_bytes=path.stat().st_size)
+        try:
+            parsed = parse.parse(file.fileno())
+            if parsed.tokens != tokens:
+                raise UnknownLayout("its tokens are not those that were computed")
+        except UnknownLayout as error:
+            log.info("this engine's state is stored in whole files", reason=str(error))
+            return probe
+        return replace(
+            probe, layout=parsed.layout, has_marks=len(parsed.states) > 1, sketch=sketch.sketch(file.fileno(), parsed)
+        )
+
+
+async def _header_tokens(api: Api) -> int:
+    """The tokens that the chat template adds to ask for a reply."""
+    with suppress(ApiError):
+        body = {"messages": [{"role": "user", "content": "Hello"}]}
+        texts = [await api.apply_template({**body, "add_generation_prompt": ask}) for ask in (True, False)]
+        asking, plain = [await api.tokenize(text) for text in texts]
+        return len(asking) - asking.shared_with(plain)
+    return 0
