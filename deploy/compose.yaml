@@ -127,9 +127,21 @@ services:
 
   router:
     <<: *kvmesh
-    command: [router, --host=0.0.0.0, --port=8081, --grpc-port=8082, "--indexer=indexer:50051", --workers=2]
-    environment: *token
-    ports: ["127.0.0.1:8081:8081"]
+    command:
+      - router
+      - --host=0.0.0.0
+      - --port=8081
+      - --grpc-port=8082
+      - --indexer=indexer:50051
+      - --workers=2
+      # Its ports are published on loopback only. Set a key before you publish them any further.
+      - --allow-keyless
+    environment:
+      <<: *token
+      KVMESH_API_KEY: ${KVMESH_API_KEY:-}
+      KVMESH_ADMIN_KEY: ${KVMESH_ADMIN_KEY:-}
+      KVMESH_CORS_ORIGIN: ${KVMESH_CORS_ORIGIN:-}
+    ports: ["127.0.0.1:8081:8081", "127.0.0.1:8082:8082"]
     healthcheck:
       <<: *check
       test: [CMD, kvmesh, health, "127.0.0.1:8082"]

@@ -39,6 +39,7 @@ COMBINATIONS = [
     (WORKER,),
     (WORKER, WORKER_GPU),
 ]
+ROUTER_PORTS = {("router", "127.0.0.1", port, port) for port in (8081, 8082)}
 # Addresses reserved for documentation. These settings are only resolved, never run.
 JOINING = {"KVMESH_FLEET_HOST": "192.0.2.2", "KVMESH_INDEXER": "192.0.2.1:50051", "KVMESH_TOKEN": "given"}
 
@@ -102,7 +103,14 @@ def test_the_root_file_and_the_deploy_file_are_one_project(compose):
 def test_only_the_router_is_published_and_only_on_loopback(compose):
     services = compose("compose.yaml")["services"]
     assert set(services) == {"secrets", "redis", "indexer", "router", "worker-1", "worker-2"}
-    assert published(services) == {("router", "127.0.0.1", 8081, 8081)}
+    assert published(services) == ROUTER_PORTS
+
+
+def test_the_shell_gives_the_router_its_keys_and_no_other_service(compose):
+    keys = {"KVMESH_API_KEY": "one two", "KVMESH_ADMIN_KEY": "three"}
+    services = compose("compose.yaml", **keys)["services"]
+    assert keys.items() <= services.pop("router")["environment"].items()
+    assert not any(keys.keys() & service.get("environment", {}).keys() for service in services.values())
 
 
 def test_no_service_runs_as_root_or_without_an_init(services):
@@ -177,7 +185,7 @@ def test_the_gpu_override_gives_every_worker_the_gpus(compose, files):
 @pytest.mark.parametrize("files", [(MAIN, FLEET), (WORKER,)])
 def test_other_machines_reach_the_indexer_and_each_advertised_address_and_nothing_else(compose, files):
     services, host = compose(*files, **JOINING)["services"], JOINING["KVMESH_FLEET_HOST"]
-    expected = {("indexer", host, 50051, 50051), ("router", "127.0.0.1", 8081, 8081)} if FLEET in files else set()
+    expected = {("indexer", host, 50051, 50051), *ROUTER_PORTS} if FLEET in files else set()
     for name, service in services.items():
         for address, port in re.findall(r"--advertise=(\S+):(\d+)", " ".join(service["command"])):
             assert address == host
@@ -271,7 +279,7 @@ class Machine:
         return self
 
     def router(self):
-        [port] = self.services["router"]["ports"]
+        port, _ = self.services["router"]["ports"]
         url = f"http://127.0.0.1:{self.ports[port['target']]}"
         return self.stack.enter_context(httpx.Client(base_url=url, timeout=120, trust_env=False))
 
@@ -384,7 +392,7 @@ def test_each_service_leads_to_a_port_of_its_pods_and_stays_inside_the_cluster(m
         ours = container(pod)
         words = " ".join(ours.get("args") or ours["command"])
         for port in services[name]["ports"]:
-            assert re.search(rf"(--port[= ]|--advertise=\S+:){port['port']}\b", words)
+            assert re.search(rf"(--port[= ]|--grpc-port=|--advertise=\S+:){port['port']}\b", words)
         for host, port in re.findall(r"([a-z]+):(\d+)", words):
             assert services[host]["ports"][0]["port"] == int(port)
 

@@ -6,6 +6,7 @@ spec:
   selector: {app.kubernetes.io/name: router}
   ports:
     - {name: http, port: 8081}
+    - {name: grpc, port: 8082}
 ---
 apiVersion: apps/v1
 kind: Deployment
@@ -28,6 +29,12 @@ spec:
             - name: KVMESH_TOKEN
               valueFrom:
                 secretKeyRef: {name: kvmesh, key: token}
+            - name: KVMESH_API_KEY
+              valueFrom:
+                secretKeyRef: {name: kvmesh, key: api-keys}
+            - name: KVMESH_ADMIN_KEY
+              valueFrom:
+                secretKeyRef: {name: kvmesh, key: admin-key}
           ports:
             - {name: http, containerPort: 8081}
             - {name: grpc, containerPort: 8082}

@@ -3,6 +3,8 @@
 import errno
 import hmac
 import os
+import re
+import secrets
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
@@ -40,8 +42,11 @@ _CHANNEL_OPTIONS = [
     ("grpc.enable_retries", 0),
 ]
 _OPEN_SERVICES = ("/grpc.health.", "/grpc.reflection.")
+_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 
 Context = grpc.aio.ServicerContext[Any, Any]
+# Full names of services, and functions that add them to a server.
+Services = Mapping[str, Callable[[grpc.aio.Server], None]]
 
 
 def join_address(host: str, port: int) -> str:
@@ -57,6 +62,12 @@ def open_channel(address: str, trust: Trust) -> grpc.aio.Channel:
 
 def call_metadata(trust: Trust) -> tuple[tuple[str, str], ...]:
     return ("authorization", f"Bearer {trust.token}"), (REQUEST_ID_HEADER, current_request_id())
+
+
+def begin_request(headers: Mapping[str, str]) -> None:
+    """Gives a client's request its id: the client's own, if that is fit for a log."""
+    given = headers.get(REQUEST_ID_HEADER, "")
+    bind_request_id(given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(8))
 
 
 def adopt_request_id(context: Context) -> str:
@@ -110,6 +121,7 @@ class _RequireToken(grpc.aio.ServerInterceptor):
 @dataclass
 class Server:
     port: int
+    _server: grpc.aio.Server
     _health: Any
     _services: tuple[str, ...]
     serving: bool = False
@@ -120,14 +132,20 @@ class Server:
         for service in ("", *self._services):
             await self._health.set(service, response.SERVING if serving else response.NOT_SERVING)
 
+    async def stop(self, grace: float) -> None:
+        """Takes no more calls, and gives the running ones `grace` seconds."""
+        await self._server.stop(grace)
+
 
 @asynccontextmanager
 async def serve(
-    host: str, port: int, trust: Trust, services: Mapping[str, Callable[[grpc.aio.Server], None]]
+    host: str, port: int, trust: Trust, services: Services, *, public: bool = False
 ) -> AsyncIterator[Server]:
-    """Runs a server whose health starts as NOT_SERVING. `services` maps full names to functions that add them."""
-    trust.check_listen(host)
-    server = grpc.aio.server(interceptors=[_RequireToken(trust.token)] if trust.token else [], options=_SERVER_OPTIONS)
+    """Runs a server whose health starts as NOT_SERVING. `public` services check their callers themselves."""
+    if not public:
+        trust.check_listen(host)
+    interceptors = [_RequireToken(trust.token)] if trust.token and not public else []
+    server = grpc.aio.server(interceptors=interceptors, options=_SERVER_OPTIONS)
     for add in services.values():
         add(server)
     health_service = health.aio.HealthServicer()
@@ -139,7 +157,7 @@ async def serve(
         port = server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
     else:
         port = server.add_insecure_port(address)
-    running = Server(port, health_service, tuple(services))
+    running = Server(port, server, health_service, tuple(services))
     await running.set_serving(False)
     await server.start()
     try:

@@ -34,7 +34,16 @@ def up(
     host: o.Host = o.LOOPBACK,
     port: o.HttpPort = o.HTTP_PORT,
     grpc_port: o.GrpcPort = None,
+    api_key: o.ApiKeys = None,
+    keys_file: o.KeysFile = None,
+    admin_key: o.AdminKey = None,
+    allow_keyless: o.AllowKeyless = False,
     allowed_host: o.AllowedHosts = None,
+    cors_origin: o.CorsOrigins = None,
+    tls_cert: Annotated[
+        Path | None, o.path_option("tls-cert", "Serve clients over TLS, with this PEM certificate.")
+    ] = None,
+    tls_key: o.TlsKey = None,
     workers: Annotated[int, option("workers", "Engines to run, each with its own store.", min=1)] = 1,
     slots: o.Slots = None,
     ctx: o.Context = None,
@@ -66,11 +75,17 @@ def up(
     from kvmesh.rpc import check_port
     from kvmesh_cli import engine_setup
     from kvmesh_cli.provision import programs
-    from kvmesh_cli.up import UpSettings, run
+    from kvmesh_cli.up import Door, UpSettings, run
+    from kvmesh_router.access import Keys
+    from kvmesh_router.process import tls_context
 
     configure_logs("up", log_level)
     engine = engine_setup.EngineOptions(model, alias, llama_server, slots, ctx, threads, o.engine_flags(engine_flags))
     grpc_port = o.grpc_port(port, grpc_port)
+    # The router would find these mistakes too, but only after the model has been fetched.
+    Keys.load(api_key or (), keys_file, admin_key).check_listen(host, allow_keyless=allow_keyless)
+    tls_context(tls := o.trust(None, None, tls_cert, tls_key, None))
+    door = Door(api_key or (), keys_file, admin_key, allow_keyless, allowed_host or (), cors_origin or (), tls)
     check_port(host, port, "--port")
     check_port(host, grpc_port, "--grpc-port")
     if fleet_host:
@@ -85,7 +100,7 @@ def up(
             host=host,
             port=port,
             grpc_port=grpc_port,
-            allowed_hosts=tuple(allowed_host or ()),
+            door=door,
             fleet_host=fleet_host,
             indexer_port=indexer_port,
             redis=redis or programs.redis_server(redis_server),
@@ -104,7 +119,16 @@ def router(
     host: o.Host = o.LOOPBACK,
     port: o.HttpPort = o.HTTP_PORT,
     grpc_port: o.GrpcPort = None,
+    api_key: o.ApiKeys = None,
+    keys_file: o.KeysFile = None,
+    admin_key: o.AdminKey = None,
+    allow_keyless: o.AllowKeyless = False,
     allowed_host: o.AllowedHosts = None,
+    cors_origin: o.CorsOrigins = None,
+    api_tls_cert: Annotated[
+        Path | None, o.path_option("api-tls-cert", "The certificate that clients see.", show_default="--tls-cert")
+    ] = None,
+    api_tls_key: Annotated[Path | None, o.path_option("api-tls-key", "Its private key.")] = None,
     indexer: o.Indexer = o.INDEXER,
     workers: Annotated[int, option("workers", "Workers that must start before /health turns 200.", min=1)] = 1,
     queue_timeout: o.QueueTimeout = o.QUEUE_SECONDS,
@@ -116,13 +140,32 @@ def router(
     tls_ca: o.TlsCa = None,
     log_level: o.LogLevel = o.Level.INFO,
 ) -> None:
-    """Run a router: the OpenAI API in front of the workers."""
+    """Run a router: the HTTP and gRPC APIs in front of the workers."""
+    from kvmesh_router.access import Keys
+    from kvmesh_router.origins import Origins
     from kvmesh_router.process import RouterSettings, run
 
     configure_logs("router", log_level)
     trust = o.trust(token, token_file, tls_cert, tls_key, tls_ca)
-    ports, names = (port, o.grpc_port(port, grpc_port)), tuple(allowed_host or ())
-    uvloop.run(run(RouterSettings(host, *ports, names, indexer, trust, workers, queue_timeout, grace)))
+    trust.check_listen(host)
+    keys = Keys.load(api_key or (), keys_file, admin_key)
+    keys.check_listen(host, allow_keyless=allow_keyless)
+    if bool(api_tls_cert) != bool(api_tls_key):
+        raise SetupError("--api-tls-cert and --api-tls-key must be given together")
+    settings = RouterSettings(
+        host=host,
+        port=port,
+        grpc_port=o.grpc_port(port, grpc_port),
+        keys=keys,
+        origins=Origins((host, *(allowed_host or ())), cors_origin or ()),
+        tls=o.trust(None, None, api_tls_cert or tls_cert, api_tls_key or tls_key, None),
+        indexer=indexer,
+        trust=trust,
+        workers=workers,
+        queue_seconds=queue_timeout,
+        grace_seconds=grace,
+    )
+    uvloop.run(run(settings))
 
 
 @app.command()

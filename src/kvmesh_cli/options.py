@@ -36,6 +36,13 @@ def parse_address(text: str) -> str:
     return found[1]
 
 
+def parse_origin(text: str) -> str:
+    origin = text.strip().lower().removesuffix("/")
+    if not re.fullmatch(r"\*|[a-z][\w+.-]*://[^/\s,*]+", origin):
+        raise typer.BadParameter(f"{text!r} is not an origin such as http://localhost:3000, or *")
+    return origin
+
+
 def path_option(name: str, help: str, metavar: str = "FILE", **settings: Any) -> Any:
     return option(name, help, parser=parse_path, metavar=metavar, **settings)
 
@@ -87,6 +94,18 @@ AllowedHosts = Annotated[
     list[str] | None,
     option("allowed-host", "A public DNS name that clients use for this server; may be repeated.", metavar="NAME"),
 ]
+CorsOrigins = Annotated[
+    list[str] | None,
+    option(
+        "cors-origin", "A web origin whose pages may call, or *; may be repeated.", parser=parse_origin, metavar="URL"
+    ),
+]
+ApiKeys = Annotated[
+    list[str] | None, option("api-key", "A client's key, which is its own tenant; may be repeated.", metavar="KEY")
+]
+KeysFile = Annotated[Path | None, path_option("keys-file", "Clients' keys, one a line, as KEY or KEY TENANT.")]
+AdminKey = Annotated[str | None, option("admin-key", "The key for /admin and kvmesh.v1.Admin.", metavar="KEY")]
+AllowKeyless = Annotated[bool, option("allow-keyless", "Listen beyond loopback although no key is set.")]
 Indexer = Annotated[str, option("indexer", "The indexer's address.", parser=parse_address, metavar="HOST:PORT")]
 QueueLimit = Annotated[int, option("queue-limit", "Requests that may wait at one worker.", min=0)]
 QueueTimeout = Annotated[float, option("queue-timeout", "Seconds that a request may wait for a slot.", min=0)]

@@ -6,9 +6,11 @@ import os
 import sys
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import httpx
 import structlog
 from rich.filesize import decimal
 
@@ -27,6 +29,19 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
+class Door:
+    """Who may call the router, and how."""
+
+    api_keys: Sequence[str] = field(repr=False)
+    keys_file: Path | None
+    admin_key: str | None = field(repr=False)
+    allow_keyless: bool
+    allowed_hosts: Sequence[str]
+    cors_origins: Sequence[str]
+    tls: Trust
+
+
+@dataclass(frozen=True)
 class UpSettings:
     launch: Launch
     plan: Plan
@@ -35,7 +50,7 @@ class UpSettings:
     host: str
     port: int
     grpc_port: int
-    allowed_hosts: tuple[str, ...]
+    door: Door
     # Where other machines reach the indexer and the workers, if they may.
     fleet_host: str | None
     indexer_port: int | None
@@ -93,13 +108,30 @@ def _stages(settings: UpSettings, scratch: Path, token: str, indexer: tuple[str,
         failure_file = scratch / f"failure-{next(numbers)}"
         return _Service(name, command, environment | variables | {FAILURE_FILE: str(failure_file)}, failure_file)
 
-    launch, count = settings.launch, settings.workers
+    launch, count, door = settings.launch, settings.workers, settings.door
     common = {
         "indexer": rpc.join_address(*indexer),
         "queue-timeout": settings.queue_seconds,
         "grace": settings.grace_seconds,
     }
-    router = {**common, "host": settings.host, "port": settings.port, "grpc-port": settings.grpc_port, "workers": count}
+    router = service(
+        "router",
+        {
+            **common,
+            "host": settings.host,
+            "port": settings.port,
+            "grpc-port": settings.grpc_port,
+            "workers": count,
+            "keys-file": door.keys_file,
+            "api-tls-cert": door.tls.tls_cert,
+            "api-tls-key": door.tls.tls_key,
+        },
+        *(f"--allowed-host={name}" for name in door.allowed_hosts),
+        *(f"--cors-origin={origin}" for origin in door.cors_origins),
+        *(["--allow-keyless"] if door.allow_keyless else []),
+        KVMESH_API_KEY=" ".join(door.api_keys),
+        KVMESH_ADMIN_KEY=door.admin_key or "",
+    )
     worker = {
         **common,
         "host": indexer[0],
@@ -134,22 +166,28 @@ def _stages(settings: UpSettings, scratch: Path, token: str, indexer: tuple[str,
         )
         url, redis = f"unix://{scratch / 'redis.sock'}", [_Service("redis-server", list(map(str, words)))]
     index = service("indexer", {"host": indexer[0], "port": indexer[1]}, KVMESH_REDIS=url)
-    return [
-        [service("router", router, *(f"--allowed-host={name}" for name in settings.allowed_hosts))],
-        workers,
-        [index],
-        redis,
-    ]
+    return [[router], workers, [index], redis]
 
 
-def _banner(settings: UpSettings, address: str, indexer: str) -> str:
-    url = f"http://{address}"
+async def _until_healthy(url: str) -> None:
+    # This is our own child, whose certificate names the address that its clients use.
+    async with httpx.AsyncClient(verify=False, trust_env=False) as client:
+        while True:
+            with suppress(httpx.TransportError):
+                if (await client.get(f"{url}/health")).is_success:
+                    return
+            await asyncio.sleep(0.05)
+
+
+def _banner(settings: UpSettings, url: str, indexer: str) -> str:
+    keyed = settings.door.api_keys or settings.door.keys_file
     lines = [
-        f"kvmesh serves {settings.launch.alias} at {url}/v1. Try:",
+        f"kvmesh serves {settings.launch.alias} at {url}/v1, and gRPC on port {settings.grpc_port}. Try:",
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\",
+        *(["    -H 'Authorization: Bearer YOUR_KEY' \\"] if keyed else []),
         """    -d '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 40}'""",
     ]
-    if not is_loopback(settings.host):
+    if not (keyed or is_loopback(settings.host)):
         lines.append(f"Anyone who can reach port {settings.port} of this machine can use it: there is no key.")
     if settings.fleet_host:
         lines += [
@@ -174,11 +212,10 @@ async def run(settings: UpSettings) -> None:
 
     async def announce() -> None:
         host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(settings.host, settings.host)
-        async with rpc.open_channel(rpc.join_address(host, settings.grpc_port), Trust()) as router:
-            while not await rpc.is_serving(router):
-                await asyncio.sleep(0.05)
+        url = f"{'https' if settings.door.tls.tls_cert else 'http'}://{rpc.join_address(host, settings.port)}"
+        await _until_healthy(url)
         ready.set()
-        print(_banner(settings, rpc.join_address(host, settings.port), rpc.join_address(*indexer)), flush=True)
+        print(_banner(settings, url, rpc.join_address(*indexer)), flush=True)
         await asyncio.Event().wait()
 
     with scratch_folder() as scratch:

@@ -16,29 +16,27 @@ from kvmesh.v1 import worker_pb2 as pb
 from kvmesh.v1.indexer_pb2 import Holdings
 from kvmesh_router import placement
 from kvmesh_router.fleet import Fleet, Link, Sent
-from kvmesh_router.openai_request import Task
+from kvmesh_router.task import Task
 
 log = structlog.get_logger()
 
 Call = grpc.aio.UnaryStreamCall[pb.GenerateRequest, pb.GenerateEvent]
+Emit = Callable[[bytes], Awaitable[None]]
 
 # A request that kills engines must not kill them all.
-_MOST_FAILURES = 4
+MOST_FAILURES = 4
 # After that many Busy answers a request queues wherever it is sent.
 _MOST_BUSY = 3
 
 
 class Dispatch:
-    def __init__(
-        self, fleet: Fleet, task: Task, emit: Callable[[bytes], Awaitable[None]], queue_seconds: float
-    ) -> None:
+    def __init__(self, fleet: Fleet, task: Task, emit: Emit, queue_seconds: float) -> None:
         """`emit` gets a stream's events as they come, or the whole reply once it is complete."""
         self._fleet = fleet
         self._task = task
         self._emit = emit
         self._arrived = time.monotonic()
         self._deadline = self._arrived + queue_seconds
-        self._endpoint = pb.ENDPOINT_CHAT if task.chat else pb.ENDPOINT_COMPLETION
         self._rendering: pb.Rendering | None = None
         self._renderer = b""
         self._tokens = Tokens()
@@ -51,13 +49,15 @@ class Dispatch:
 
     async def run(self) -> tuple[str, pb.Outcome]:
         """Returns the worker's id and its account. Raises ApiError."""
-        failures = 0
+        failures, task, scope = 0, self._task, self._task.scope
         while True:
             candidates = await self._candidates()
             link = min(candidates, key=lambda link: (link.status.backlog_seconds, -link.free_slots))
             try:
-                message = pb.GenerateRequest(endpoint=self._endpoint, body=self._task.body)
-                resident, sent = self._resident(candidates, message), Sent()
+                message = pb.GenerateRequest(
+                    endpoint=task.endpoint, body=task.body, tenant=scope.tenant, salt=scope.salt, warm=task.warm
+                )
+                resident, sent = self._resident(candidates, message), Sent(scope)
                 if resident or len(candidates) == 1:
                     link = resident or link
                 else:
@@ -69,21 +69,16 @@ class Dispatch:
                     return link.id, outcome
             except grpc.aio.AioRpcError as error:
                 log.warning("a worker failed", worker=link.id, reason=error.details(), answering=self._answering)
-                link.avoid_until, failures = time.monotonic() + 0.5, failures + 1
-                if self._answering or failures == _MOST_FAILURES:
+                link.avoid()
+                failures += 1
+                if self._answering or failures == MOST_FAILURES:
                     raise BadGateway(f"worker {link.id} failed: {error.details()}") from None
 
     async def _candidates(self) -> list[Link]:
-        while True:
-            links, coming = self._fleet.serving(self._task.model)
-            usable = [link for link in links if link.usable]
-            if candidates := [link for link in usable if link.id not in self._full]:
-                return candidates
-            if usable:
-                raise Unavailable("every worker's queue is full")
-            if not coming or time.monotonic() > self._deadline:
-                raise Unavailable("no worker is ready to serve this model")
-            await self._fleet.changed.wait(0.1)
+        usable = await self._fleet.usable(self._task.model, self._deadline)
+        if candidates := [link for link in usable if link.id not in self._full]:
+            return candidates
+        raise Unavailable("every worker's queue is full")
 
     def _resident(self, candidates: list[Link], message: pb.GenerateRequest) -> Link | None:
         """The worker that has the previous turn in a slot and can go on at once, which no other could beat."""
@@ -104,8 +99,10 @@ class Dispatch:
         return link
 
     async def _locate(self, renderer: Link) -> None:
+        if not self._task.renderable:
+            return
         if not self._rendering:
-            request = pb.RenderRequest(endpoint=self._endpoint, body=self._task.body)
+            request = pb.RenderRequest(endpoint=self._task.endpoint, body=self._task.body)
             response = await renderer.stub.Render(request, metadata=rpc.call_metadata(self._fleet.trust))
             if response.HasField("refusal"):
                 raise EngineRefusal(response.refusal.status, response.refusal.body)
@@ -113,11 +110,14 @@ class Dispatch:
             self._tokens = Tokens(response.rendering.tokens)
         if not self._moving_to:
             links, _ = self._fleet.serving(self._task.model)
-            self._holdings = await self._fleet.lookup({link.status.namespace for link in links}, self._tokens)
+            namespaces = {link.status.namespace for link in links}
+            self._holdings = await self._fleet.lookup(namespaces, self._task.scope, self._tokens)
 
     def _facts(self) -> dict[Link, placement.WorkerFacts]:
         links = (link for link in self._fleet.links.values() if link.connected)
-        return {link: link.facts(self._tokens, self._holdings.get(link.id, Holdings())) for link in links}
+        return {
+            link: link.facts(self._task.scope, self._tokens, self._holdings.get(link.id, Holdings())) for link in links
+        }
 
     def _fitting(self, candidates: list[Link]) -> list[Link]:
         """If the prompt fits nowhere, the worker with the longest context says so."""
@@ -132,7 +132,7 @@ class Dispatch:
         link = self._fleet.links[ranking[0].worker]
         if (wait := placement.longest_wait(ranking)) is not None and self._busy < _MOST_BUSY:
             message.max_wait_seconds = wait
-        return link, Sent(self._tokens, ranking[0].compute)
+        return link, Sent(self._task.scope, self._tokens, ranking[0].compute)
 
     async def _generate(self, link: Link, message: pb.GenerateRequest, sent: Sent) -> pb.Outcome | None:
         """None if the request has to be placed again."""

@@ -1,78 +1,93 @@
 """The HTTP routes."""
 
-import re
-import secrets
-import time
-from collections.abc import Awaitable, Callable, Collection
+import codecs
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from datetime import UTC, datetime
 from functools import partial
+from pathlib import PurePosixPath
 
-import grpc
 import msgspec
-import structlog
 from aiohttp import web
 
 from kvmesh import rpc
-from kvmesh.errors import ApiError, BadGateway, BadRequest, NotFound, Unavailable
-from kvmesh.logs import REQUEST_ID_HEADER, bind_request_id, current_request_id
+from kvmesh.errors import ApiError, BadRequest, NotFound, Unavailable
+from kvmesh.logs import REQUEST_ID_HEADER, current_request_id
 from kvmesh.v1 import worker_pb2 as pb
-from kvmesh_router import openai_request
-from kvmesh_router.choices import Choices
-from kvmesh_router.dispatch import Dispatch
-from kvmesh_router.fleet import Fleet, Link
-from kvmesh_router.origins import check_origin
-
-log = structlog.get_logger()
+from kvmesh_router import admin
+from kvmesh_router.access import Keys
+from kvmesh_router.decoding import decode
+from kvmesh_router.dialects.dialect import Dialect, Enough
+from kvmesh_router.dialects.messages import MESSAGES
+from kvmesh_router.dialects.relayed import native, openai
+from kvmesh_router.dialects.responses import RESPONSES
+from kvmesh_router.engine_request import Address
+from kvmesh_router.event_stream import EventStream
+from kvmesh_router.fleet import Fleet
+from kvmesh_router.gateway import Gateway
+from kvmesh_router.origins import Origins
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _JSON = "application/json"
-_EVENT_STREAM = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
+_TENANT = web.RequestKey("tenant", bytes)
+_HEALTH = ("/health", "/v1/health")
+_GENERATING = {
+    **dict.fromkeys(("/v1/chat/completions", "/chat/completions"), openai(pb.ENDPOINT_CHAT)),
+    "/v1/completions": openai(pb.ENDPOINT_COMPLETION),
+    "/v1/messages": MESSAGES,
+    **dict.fromkeys(("/v1/responses", "/responses"), RESPONSES),
+    **dict.fromkeys(("/completion", "/completions"), native(pb.ENDPOINT_NATIVE_COMPLETION)),
+    "/infill": native(pb.ENDPOINT_INFILL),
+    "/v1/embeddings": native(pb.ENDPOINT_EMBEDDINGS),
+    **dict.fromkeys(("/embeddings", "/embedding"), native(pb.ENDPOINT_NATIVE_EMBEDDINGS)),
+    **dict.fromkeys(("/v1/rerank", "/rerank", "/v1/reranking", "/reranking"), native(pb.ENDPOINT_RERANK)),
+}
+_COUNTING = {"/v1/messages/count_tokens": MESSAGES, "/v1/responses/input_tokens": RESPONSES}
+_DIALECTS = _GENERATING | _COUNTING
+# Listed one by one, so that a newer engine's fields cannot give away anything of its machine.
+_PUBLIC_PROPS = (
+    *("default_generation_settings", "total_slots", "model_alias", "model_ftype", "modalities", "media_marker"),
+    *("chat_template", "chat_template_tool_use", "chat_template_caps", "bos_token", "eos_token", "build_info"),
+)
 
 
 def _json(value: object) -> web.Response:
     return web.Response(body=msgspec.json.encode(value), content_type=_JSON)
 
 
-def _describe(link: Link) -> dict[str, object]:
-    status = link.status
-    return {
-        "id": link.id,
-        "state": pb.State.Name(status.state).removeprefix("STATE_").lower() if link.connected else "unreachable",
-        "address": link.address,
-        "model": status.model,
-        "pid": status.pid or None,
-        "engine_pid": status.engine_pid or None,
-        "slots": len(status.slots),
-        "busy_slots": sum(slot.busy for slot in status.slots),
-        "slot_tokens": [slot.tokens for slot in status.slots],
-        "unsaved_tokens": sum(slot.unsaved_tokens for slot in status.slots),
-        "context": status.context,
-        "queued": status.queued,
-        "storage": status.storage or None,
-        "store_bytes": status.store_bytes,
-        "store_quota_bytes": status.store_quota_bytes,
-    }
+def _refusal(request: web.Request, error: ApiError) -> web.Response:
+    dialect = _DIALECTS.get(request.path, MESSAGES if "anthropic-version" in request.headers else None)
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(error.status)
+    body = dialect.error_body(error) if dialect else error.body()
+    return web.Response(status=error.status, body=body, content_type=_JSON, headers=headers)
 
 
 class Facade:
-    def __init__(self, fleet: Fleet, *, allowed_hosts: Collection[str], workers: int, queue_seconds: float) -> None:
+    def __init__(self, fleet: Fleet, gateway: Gateway, keys: Keys, origins: Origins, *, workers: int) -> None:
         """`/health` first turns 200 when `workers` workers have started."""
         self._fleet = fleet
-        self._allowed_hosts = allowed_hosts
+        self._gateway = gateway
+        self._keys = keys
+        self._origins = origins
         self._awaited_workers = workers
-        self._queue_seconds = queue_seconds
-        self._started = int(time.time())
+        self._started = datetime.now(UTC).replace(microsecond=0)
 
     def application(self) -> web.Application:
         app = web.Application(middlewares=[self._frame], client_max_size=rpc.MAX_BODY_BYTES)
-        app.router.add_get("/health", self._health)
-        app.router.add_get("/v1/models", self._models)
-        app.router.add_post("/v1/chat/completions", partial(self._complete, chat=True))
-        app.router.add_post("/v1/completions", partial(self._complete, chat=False))
-        app.router.add_get("/admin/workers", self._workers)
-        app.router.add_post("/admin/workers/{id}/{action:drain|resume}", self._drain_or_resume)
+        app.on_response_prepare.append(self._add_headers)
+        app.add_routes(
+            [
+                *(web.post(path, partial(self._generate, dialect)) for path, dialect in _GENERATING.items()),
+                *(web.post(path, partial(self._count_tokens, dialect)) for path, dialect in _COUNTING.items()),
+                *(web.post(path, self._query) for path in ("/tokenize", "/detokenize", "/apply-template")),
+                *(web.get(path, self._health) for path in _HEALTH),
+                *(web.get(path, self._models) for path in ("/v1/models", "/models")),
+                web.get("/props", self._props),
+                web.get("/admin/workers", self._workers),
+                web.post("/admin/workers/{id}/{action:drain|resume}", self._drain_or_resume),
+            ]
+        )
         return app
 
     @property
@@ -84,96 +99,77 @@ class Facade:
 
     @web.middleware
     async def _frame(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Gives each request its id, and each error OpenAI's shape."""
-        given = request.headers.get(REQUEST_ID_HEADER, "")
-        bind_request_id(given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(8))
+        """Gives each request its id and its tenant, and each error its dialect's shape."""
+        rpc.begin_request(request.headers)
         try:
-            check_origin(request.host, request.headers.get("Origin", ""), self._allowed_hosts)
-            try:
-                response = await handler(request)
-            except web.HTTPNotFound:
-                raise NotFound(f"there is no route {request.path}") from None
-            except web.HTTPClientError as error:
-                raise BadRequest(error.text or error.reason, status=error.status) from None
-            except web.RequestPayloadError as error:
-                raise BadRequest(f"the body cannot be read: {error}") from None
+            # A page cannot know a key, so with keys any name and any reverse proxy will do.
+            if not self._keys.tenants:
+                self._origins.check(request.host, request.headers.get("Origin", ""))
+            if request.method == "OPTIONS":
+                return web.Response(status=204)
+            if request.path.startswith("/admin/"):
+                self._keys.check_admin(request.headers)
+            elif request.path not in _HEALTH:
+                request[_TENANT] = self._keys.tenant(request.headers)
+            return await handler(request)
         except ApiError as error:
-            headers = {"Retry-After": "1"} if error.status == Unavailable.status else None
-            response = web.Response(status=error.status, body=error.body(), content_type=_JSON, headers=headers)
-        if not response.prepared:
-            response.headers[REQUEST_ID_HEADER] = current_request_id()
-        return response
+            return _refusal(request, error)
+        except web.HTTPNotFound:
+            return _refusal(request, NotFound(f"there is no route {request.path}"))
+        except web.HTTPClientError as error:
+            return _refusal(request, BadRequest(error.text or error.reason, status=error.status))
+        except web.RequestPayloadError as error:
+            return _refusal(request, BadRequest(f"the body cannot be read: {' '.join(str(error).split())}"))
+
+    async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        response.headers.update(
+            {REQUEST_ID_HEADER: current_request_id(), **self._origins.cors_headers(request.headers)}
+        )
 
     async def _health(self, _request: web.Request) -> web.Response:
         if not self.healthy:
             raise Unavailable("no worker is ready yet")
         return _json({"status": "ok"})
 
-    async def _models(self, _request: web.Request) -> web.Response:
-        entry = {"object": "model", "created": self._started, "owned_by": "kvmesh"}
-        return _json({"object": "list", "data": [{"id": name, **entry} for name in self._fleet.models()]})
+    async def _models(self, request: web.Request) -> web.Response:
+        names = self._fleet.models()
+        if "anthropic-version" in request.headers:
+            entry = {"type": "model", "created_at": self._started, "lifecycle": "active"}
+            ends = {"first_id": min(names, default=None), "last_id": max(names, default=None), "has_more": False}
+            return _json({"data": [{"id": name, "display_name": name, **entry} for name in names], **ends})
+        entry = {"object": "model", "created": int(self._started.timestamp()), "owned_by": "kvmesh"}
+        return _json({"object": "list", "data": [{"id": name, **entry} for name in names]})
 
     async def _workers(self, _request: web.Request) -> web.Response:
-        return _json({"workers": [_describe(link) for _, link in sorted(self._fleet.links.items())]})
+        return _json({"workers": admin.workers(self._fleet)})
 
     async def _drain_or_resume(self, request: web.Request) -> web.Response:
-        link = self._fleet.links.get(request.match_info["id"])
-        if not link:
-            raise NotFound(f"no such worker; there are: {', '.join(sorted(self._fleet.links))}")
-        metadata = rpc.call_metadata(self._fleet.trust)
-        try:
-            if request.match_info["action"] == "drain":
-                link.update(await link.stub.Drain(pb.DrainRequest(), metadata=metadata))
-            else:
-                link.update(await link.stub.Resume(pb.ResumeRequest(), metadata=metadata))
-        except grpc.aio.AioRpcError as error:
-            raise BadGateway(f"worker {link.id}: {error.details()}") from None
-        return _json(_describe(link))
+        drained = request.match_info["action"] == "drain"
+        return _json(await admin.set_drained(self._fleet, request.match_info["id"], drained=drained))
 
-    async def _complete(self, request: web.Request, *, chat: bool) -> web.StreamResponse:
-        parsed = openai_request.parse(await request.read(), chat=chat)
-        choices = Choices(parsed.choices)
-        if not parsed.stream:
-            whole = web.Response(content_type=_JSON)
+    async def _props(self, request: web.Request) -> web.Response:
+        props = msgspec.json.decode(await self._gateway.query("/props", request.query.get("model"), b""))
+        public = {name: props[name] for name in _PUBLIC_PROPS if name in props}
+        return _json({**public, "model_path": PurePosixPath(props.get("model_path", "")).name})
 
-            async def keep(data: bytes) -> None:
-                whole.body = choices.relay_object(data)
+    async def _query(self, request: web.Request) -> web.Response:
+        body = (await request.read()).removeprefix(codecs.BOM_UTF8)
+        answer = await self._gateway.query(request.path, decode(body, Address).model, body)
+        return web.Response(body=answer, content_type=_JSON)
 
-            await self._run(parsed, choices, keep)
-            return whole
+    async def _count_tokens(self, dialect: Dialect, request: web.Request) -> web.Response:
+        parsed, _ = dialect.read(await request.read(), request[_TENANT])
+        count = {"input_tokens": await self._gateway.count_tokens(next(parsed.tasks))}
+        return _json({"object": "response.input_tokens", **count} if dialect is RESPONSES else count)
 
-        stream = web.StreamResponse(headers={**_EVENT_STREAM, REQUEST_ID_HEADER: current_request_id()})
+    async def _generate(self, dialect: Dialect, request: web.Request) -> web.StreamResponse:
+        parsed, reply = dialect.read(await request.read(), request[_TENANT])
+        if reply.stream:
+            return await EventStream(request, reply).run(self._gateway, parsed)
 
-        async def relay(events: bytes) -> None:
-            # The status line waits for the first token, so that earlier errors are HTTP errors.
-            await stream.prepare(request)
-            await stream.write(choices.relay_events(events))
+        async def keep(data: bytes) -> None:
+            reply.feed(data)
 
-        with suppress(ConnectionError):
-            try:
-                await self._run(parsed, choices, relay)
-            except ApiError as error:
-                if not stream.prepared:
-                    raise
-                await stream.write_eof(b"data: " + error.body() + b"\n\n")
-            else:
-                await stream.write_eof(b"data: [DONE]\n\n")
-        return stream
-
-    async def _run(
-        self, parsed: openai_request.ClientRequest, choices: Choices, emit: Callable[[bytes], Awaitable[None]]
-    ) -> None:
-        for task in parsed.tasks:
-            choices.begin(first_of_prompt=task.first_of_prompt)
-            try:
-                worker, outcome = await Dispatch(self._fleet, task, emit, self._queue_seconds).run()
-            except ApiError as error:
-                log.info("failed", status=error.status)
-                raise
-            log.info(
-                "answered",
-                worker=worker,
-                source=outcome.source,
-                prompt_tokens=outcome.prompt_tokens,
-                reused_tokens=outcome.reused_tokens,
-            )
+        with suppress(Enough):
+            await self._gateway.generate(parsed, keep)
+        return web.Response(body=reply.end(), content_type=_JSON)

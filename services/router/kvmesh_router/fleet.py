@@ -10,8 +10,8 @@ import structlog
 
 from kvmesh import rpc
 from kvmesh.cost import Rates
-from kvmesh.errors import NotFound
-from kvmesh.prefix import Name, Tokens, chunk_names
+from kvmesh.errors import NotFound, Unavailable
+from kvmesh.prefix import Name, Tokens, chunk_names, scoped
 from kvmesh.tasks import Background, Notifier
 from kvmesh.trust import Trust
 from kvmesh.v1 import indexer_pb2
@@ -19,6 +19,7 @@ from kvmesh.v1 import worker_pb2 as pb
 from kvmesh.v1.indexer_pb2_grpc import IndexerStub
 from kvmesh.v1.worker_pb2_grpc import WorkerStub
 from kvmesh_router.placement import WorkerFacts
+from kvmesh_router.task import Scope
 
 log = structlog.get_logger()
 
@@ -32,6 +33,7 @@ _MODEL_MEMORY_SECONDS = 600
 class Sent:
     """A request of ours that has not begun to answer."""
 
+    scope: Scope
     tokens: Tokens = field(default_factory=Tokens)
     compute_seconds: float = 0
     # Whether the worker's status includes it yet.
@@ -63,13 +65,17 @@ class Link:
         idle = sum(not slot.busy for slot in self.status.slots)
         return idle - self.status.queued - sum(not sent.counted for sent in self.sent)
 
+    def avoid(self) -> None:
+        self.avoid_until = time.monotonic() + 0.5
+
     def update(self, status: pb.Status) -> None:
         if (status.worker.epoch, status.sequence) > (self.status.worker.epoch, self.status.sequence):
             self.status = status
 
-    def facts(self, tokens: Tokens, holdings: indexer_pb2.Holdings) -> WorkerFacts:
+    def facts(self, scope: Scope, tokens: Tokens, holdings: indexer_pb2.Holdings) -> WorkerFacts:
         status, free = self.status, self.free_slots
         uncounted = [sent for sent in self.sent if not sent.counted]
+        shared = (sent.tokens.shared_with(tokens) for sent in self.sent if sent.scope == scope)
         ahead = min(len(uncounted), max(0, 1 - free))
         return WorkerFacts(
             id=self.id,
@@ -81,7 +87,7 @@ class Link:
             displace=min((slot.displace_seconds for slot in status.slots if not slot.busy), default=0),
             stored=holdings.stored,
             resident=holdings.resident,
-            computing=max([holdings.computing, *(sent.tokens.shared_with(tokens) for sent in self.sent)]),
+            computing=max([holdings.computing, *shared]),
         )
 
 
@@ -167,11 +173,22 @@ class Fleet:
         coming = any(link.status.state in (pb.STATE_STARTING, pb.STATE_READY) for link in links)
         return links, coming or name in self._seen_within(_RESTART_SECONDS)
 
-    async def lookup(self, namespaces: set[Name], tokens: Tokens) -> dict[str, indexer_pb2.Holdings]:
+    async def usable(self, model: str | None, deadline: float) -> list[Link]:
+        """The workers that can take a request for that model, once there is one."""
+        while True:
+            links, coming = self.serving(model)
+            if usable := [link for link in links if link.usable]:
+                return usable
+            if not coming or time.monotonic() > deadline:
+                raise Unavailable("no worker is ready to serve this model")
+            await self.changed.wait(0.1)
+
+    async def lookup(self, namespaces: set[Name], scope: Scope, tokens: Tokens) -> dict[str, indexer_pb2.Holdings]:
         """What each worker holds of a prompt; nothing while the index is out of reach."""
         holdings: dict[str, indexer_pb2.Holdings] = {}
         for namespace in namespaces if self._indexer_up else ():
-            request = indexer_pb2.LookupRequest(names=b"".join(chunk_names(namespace, tokens)))
+            names = chunk_names(scoped(namespace, scope.tenant, scope.salt), tokens)
+            request = indexer_pb2.LookupRequest(names=b"".join(names))
             with suppress(grpc.aio.AioRpcError):
                 response = await self._indexer.Lookup(request, metadata=rpc.call_metadata(self.trust), timeout=0.5)
                 holdings |= {candidate.worker.id: candidate.tokens for candidate in response.candidates}

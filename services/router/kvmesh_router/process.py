@@ -1,16 +1,24 @@
 """The router process."""
 
+import asyncio
+import logging
 import ssl
 from dataclasses import dataclass
 
 import structlog
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
 
 from kvmesh import rpc
+from kvmesh.errors import SetupError
 from kvmesh.tasks import race, stop_signal
 from kvmesh.trust import Trust
+from kvmesh_router import grpc_api
+from kvmesh_router.access import Keys
 from kvmesh_router.facade import Facade
 from kvmesh_router.fleet import Fleet
+from kvmesh_router.gateway import Gateway
+from kvmesh_router.origins import Origins
 
 log = structlog.get_logger()
 
@@ -20,7 +28,10 @@ class RouterSettings:
     host: str
     port: int
     grpc_port: int
-    allowed_hosts: tuple[str, ...]
+    keys: Keys
+    origins: Origins
+    # The certificate that clients see, if any.
+    tls: Trust
     indexer: str
     trust: Trust
     # How many workers must have started before /health first turns 200.
@@ -29,12 +40,21 @@ class RouterSettings:
     grace_seconds: float
 
 
-def _tls(trust: Trust) -> ssl.SSLContext | None:
+def tls_context(trust: Trust) -> ssl.SSLContext | None:
     if not trust.tls_cert:
         return None
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-    context.load_cert_chain(trust.tls_cert, trust.tls_key)
+    try:
+        context.load_cert_chain(trust.tls_cert, trust.tls_key)
+    except OSError as error:
+        cause = "they are not a PEM certificate and its key" if isinstance(error, ssl.SSLError) else error.strerror
+        raise SetupError(f"cannot serve TLS with {trust.tls_cert} and {trust.tls_key}: {cause}") from None
     return context
+
+
+def _is_our_fault(record: logging.LogRecord) -> bool:
+    """aiohttp's report of a malformed request quotes it, and so may quote a key or a prompt."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
 async def _report_health(server: rpc.Server, facade: Facade, fleet: Fleet) -> None:
@@ -46,21 +66,15 @@ async def _report_health(server: rpc.Server, facade: Facade, fleet: Fleet) -> No
 
 
 async def run(settings: RouterSettings) -> None:
-    stop, trust = stop_signal(), settings.trust
-    trust.check_listen(settings.host)
+    stop, tls = stop_signal(), tls_context(settings.tls)
     rpc.check_port(settings.host, settings.port)
     rpc.check_port(settings.host, settings.grpc_port, "--grpc-port")
-    async with (
-        rpc.open_channel(settings.indexer, trust) as indexer,
-        rpc.serve(settings.host, settings.grpc_port, trust, {}) as server,
-    ):
-        fleet = Fleet(indexer, trust)
-        facade = Facade(
-            fleet,
-            allowed_hosts=(settings.host, *settings.allowed_hosts),
-            workers=settings.workers,
-            queue_seconds=settings.queue_seconds,
-        )
+    logging.getLogger("aiohttp.server").addFilter(_is_our_fault)
+    async with rpc.open_channel(settings.indexer, settings.trust) as indexer:
+        fleet = Fleet(indexer, settings.trust)
+        gateway = Gateway(fleet, settings.queue_seconds)
+        facade = Facade(fleet, gateway, settings.keys, settings.origins, workers=settings.workers)
+        services = grpc_api.services(fleet, gateway, settings.keys)
         # aiohttp waits that long twice: for handlers to finish, and again after it has told them to.
         runner = web.AppRunner(
             facade.application(),
@@ -69,14 +83,15 @@ async def run(settings: RouterSettings) -> None:
             shutdown_timeout=settings.grace_seconds / 4,
         )
 
-        async def serve_http() -> None:
+        async def serve(server: rpc.Server) -> None:
             await runner.setup()
             try:
-                await web.TCPSite(runner, settings.host, settings.port, ssl_context=_tls(trust), backlog=1024).start()
+                await web.TCPSite(runner, settings.host, settings.port, ssl_context=tls, backlog=1024).start()
                 http, grpc = (rpc.join_address(settings.host, port) for port in (settings.port, server.port))
                 log.info("listening", http=http, grpc=grpc)
                 await stop.wait()
             finally:
-                await runner.cleanup()
+                await asyncio.gather(runner.cleanup(), server.stop(settings.grace_seconds / 2))
 
-        await race(serve_http(), fleet.run(), _report_health(server, facade, fleet))
+        async with rpc.serve(settings.host, settings.grpc_port, settings.tls, services, public=True) as server:
+            await race(serve(server), fleet.run(), _report_health(server, facade, fleet))

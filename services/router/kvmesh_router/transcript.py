@@ -18,6 +18,7 @@ _NOT_RENDERED = frozenset(
         *("messages", "prompt", "model", "user", "metadata", "store", "stream", "stream_options", "stop", "seed", "n"),
         *("max_tokens", "max_completion_tokens", "n_predict", "logprobs", "top_logprobs", "logit_bias", "ignore_eos"),
         *("temperature", "top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty", "repeat_penalty"),
+        *("timings_per_token", "thinking_budget_tokens", "cache_salt", "prompt_cache_key"),
     )
 )
 # Beside more new text than this, rendering takes no time to speak of, and it may find a better start.
@@ -33,15 +34,16 @@ class Transcript:
     previous_end: int = 0
 
     @classmethod
-    def of_chat(cls, fields: Mapping[str, Raw], roles: Sequence[str]) -> "Transcript":
+    def of_chat(cls, context: Sequence[bytes], fields: Mapping[str, Raw], roles: Sequence[str]) -> "Transcript":
+        """Transcripts with another `context`, such as another tenant's, never follow each other."""
         messages = msgspec.json.decode(fields["messages"], type=list[Raw])
         last_reply = max((index for index, role in enumerate(roles) if role == "assistant"), default=0)
-        return cls(_settings(b"chat", fields), b"".join(messages), sum(map(len, messages[:last_reply])))
+        return cls(_settings(context, fields), b"".join(messages), sum(map(len, messages[:last_reply])))
 
     @classmethod
-    def of_completion(cls, fields: Mapping[str, Raw]) -> "Transcript":
+    def of_completion(cls, context: Sequence[bytes], fields: Mapping[str, Raw]) -> "Transcript":
         # Without its closing quote or bracket, a prompt is the beginning of one that continues it.
-        return cls(_settings(b"completion", fields), bytes(fields["prompt"])[:-1])
+        return cls(_settings(context, fields), bytes(fields["prompt"])[:-1])
 
     def _turn(self, length: int) -> bytes:
         return length.to_bytes(4, "little") + digest(self.settings, self.text[:length])
@@ -57,5 +59,6 @@ class Transcript:
         return length if shortest <= length <= size and turn == self._turn(length) else 0
 
 
-def _settings(kind: bytes, fields: Mapping[str, Raw]) -> bytes:
-    return digest(kind, msgspec.json.encode({name: fields[name] for name in sorted(fields.keys() - _NOT_RENDERED)}))
+def _settings(context: Sequence[bytes], fields: Mapping[str, Raw]) -> bytes:
+    rendered = {name: fields[name] for name in sorted(fields.keys() - _NOT_RENDERED)}
+    return digest(*context, msgspec.json.encode(rendered))

@@ -1,0 +1,56 @@
+"""Sends a reply as server-sent events, with heartbeats while there is nothing to send."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from aiohttp import web
+
+from kvmesh.errors import ApiError
+from kvmesh_router.dialects.dialect import Enough, Reply
+from kvmesh_router.gateway import Gateway
+from kvmesh_router.task import ClientRequest
+
+# The first heartbeat commits the status 200, so errors get this long to come as HTTP errors.
+HEARTBEAT_SECONDS = 5
+_HEADERS = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+
+
+class EventStream:
+    def __init__(self, http: web.Request, reply: Reply) -> None:
+        self._http = http
+        self._reply = reply
+        self._response = web.StreamResponse(headers=_HEADERS)
+        self._last_write = time.monotonic()
+
+    async def run(self, gateway: Gateway, request: ClientRequest) -> web.StreamResponse:
+        """Raises ApiError while nothing has been sent."""
+        beating = asyncio.create_task(self._beat())
+        with suppress(ConnectionError):
+            try:
+                with suppress(Enough):
+                    await gateway.generate(request, lambda data: self._write(self._reply.feed(data)))
+                last = self._reply.end()
+            except ApiError as error:
+                if not self._response.prepared:
+                    raise
+                last = self._reply.failure(error)
+            finally:
+                beating.cancel()
+            await self._response.prepare(self._http)
+            await self._response.write_eof(last)
+        return self._response
+
+    async def _write(self, events: bytes) -> None:
+        if events:
+            self._last_write = time.monotonic()
+            await self._response.prepare(self._http)
+            await self._response.write(events)
+
+    async def _beat(self) -> None:
+        with suppress(ConnectionError):
+            while True:
+                if (remaining := self._last_write + HEARTBEAT_SECONDS - time.monotonic()) > 0:
+                    await asyncio.sleep(remaining)
+                else:
+                    await self._write(self._reply.heartbeat())

@@ -1,0 +1,91 @@
+"""What the HTTP routes and the gRPC services both call to reach a worker."""
+
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import replace
+from typing import TypeVar
+
+import grpc
+import structlog
+
+from kvmesh import rpc
+from kvmesh.errors import ApiError, BadGateway, EngineRefusal
+from kvmesh.prefix import Tokens
+from kvmesh.v1 import worker_pb2 as pb
+from kvmesh_router.choices import Choices
+from kvmesh_router.dispatch import MOST_FAILURES, Dispatch, Emit
+from kvmesh_router.fleet import Fleet, Link
+from kvmesh_router.task import ClientRequest, Task
+
+log = structlog.get_logger()
+
+Answer = TypeVar("Answer", pb.QueryResponse, pb.RenderResponse)
+
+
+class Gateway:
+    """Every method raises ApiError."""
+
+    def __init__(self, fleet: Fleet, queue_seconds: float) -> None:
+        self._fleet = fleet
+        self._queue_seconds = queue_seconds
+
+    async def generate(self, request: ClientRequest, emit: Emit) -> None:
+        """`emit` gets a stream's events as they come, or the whole reply once it is complete."""
+        choices = Choices(request.choices)
+
+        async def relay(data: bytes) -> None:
+            if joined := choices.relay(data):
+                await emit(joined)
+
+        for task in request.tasks:
+            choices.begin(task)
+            await self._run(task, relay)
+
+    async def warm(self, task: Task) -> pb.Outcome:
+        async def discard(_data: bytes) -> None:
+            """A warming request has no reply."""
+
+        return await self._run(replace(task, warm=True, transcript=None), discard)
+
+    async def count_tokens(self, task: Task) -> int:
+        request, metadata = pb.RenderRequest(endpoint=task.endpoint, body=task.body), self._metadata()
+        response = await self._ask(task.model, lambda link: link.stub.Render(request, metadata=metadata))
+        return len(Tokens(response.rendering.tokens))
+
+    async def query(self, path: str, model: str | None, body: bytes) -> bytes:
+        request, metadata = pb.QueryRequest(path=path, body=body), self._metadata()
+        return (await self._ask(model, lambda link: link.stub.Query(request, metadata=metadata))).body
+
+    def _metadata(self) -> tuple[tuple[str, str], ...]:
+        return rpc.call_metadata(self._fleet.trust)
+
+    async def _run(self, task: Task, emit: Emit) -> pb.Outcome:
+        try:
+            worker, outcome = await Dispatch(self._fleet, task, emit, self._queue_seconds).run()
+        except ApiError as error:
+            log.info("failed", status=error.status)
+            raise
+        log.info(
+            "answered",
+            worker=worker,
+            source=outcome.source,
+            prompt_tokens=outcome.prompt_tokens,
+            reused_tokens=outcome.reused_tokens,
+        )
+        return outcome
+
+    async def _ask(self, model: str | None, call: Callable[[Link], Awaitable[Answer]]) -> Answer:
+        """For what needs no slot, and so can be asked of any worker."""
+        deadline = time.monotonic() + self._queue_seconds
+        for _ in range(MOST_FAILURES):
+            link = min(await self._fleet.usable(model, deadline), key=lambda link: link.status.backlog_seconds)
+            try:
+                response = await call(link)
+            except grpc.aio.AioRpcError as error:
+                link.avoid()
+                failure = BadGateway(f"worker {link.id} failed: {error.details()}")
+                continue
+            if response.HasField("refusal"):
+                raise EngineRefusal(response.refusal.status, response.refusal.body)
+            return response
+        raise failure

@@ -1,0 +1,128 @@
+"""The public gRPC services."""
+
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import asynccontextmanager
+from dataclasses import asdict
+from functools import partial
+from typing import TypeVar
+
+import grpc
+import msgspec
+
+from kvmesh import rpc
+from kvmesh.errors import ApiError, BadRequest
+from kvmesh.logs import REQUEST_ID_HEADER, current_request_id
+from kvmesh.v1 import admin_pb2, admin_pb2_grpc, inference_pb2_grpc
+from kvmesh.v1 import inference_pb2 as api
+from kvmesh_router import admin
+from kvmesh_router.access import Keys
+from kvmesh_router.dialects import typed
+from kvmesh_router.dialects.chat_reply import Delta, Reading
+from kvmesh_router.fleet import Fleet
+from kvmesh_router.gateway import Gateway
+from kvmesh_router.task import ClientRequest
+
+T = TypeVar("T")
+Response = TypeVar("Response", api.ChatResponse, api.CompleteResponse)
+
+
+@asynccontextmanager
+async def _call(context: rpc.Context, admit: Callable[[Mapping[str, str]], T]) -> AsyncIterator[T]:
+    """Gives a call its id, checks its key, and turns its error into a status."""
+    headers = {key: str(value) for key, value in context.invocation_metadata() or ()}
+    rpc.begin_request(headers)
+    await context.send_initial_metadata([(REQUEST_ID_HEADER, current_request_id())])
+    try:
+        yield admit(headers)
+    except ApiError as error:
+        # Clients refuse long metadata, and would then report another code.
+        await context.abort(grpc.StatusCode[error.grpc_status], error.message[:600])
+
+
+class Inference(inference_pb2_grpc.InferenceServicer):
+    def __init__(self, gateway: Gateway, keys: Keys) -> None:
+        self._gateway = gateway
+        self._keys = keys
+
+    async def _answer(
+        self, request: ClientRequest, word: Callable[[Delta], Response], context: rpc.Context
+    ) -> Response:
+        """Writes a stream's pieces and returns its last message, or returns the whole response."""
+        reading, last = Reading(), word(Delta())
+
+        async def emit(data: bytes) -> None:
+            for delta in reading.deltas(data):
+                if not request.stream:
+                    last.CopyFrom(word(delta))
+                elif delta.content or delta.reasoning_content or delta.tool_calls:
+                    await context.write(word(delta))
+
+        await self._gateway.generate(request, emit)
+        typed.finish(last, reading)
+        return last
+
+    async def Chat(self, request: api.ChatRequest, context: rpc.Context) -> api.ChatResponse:
+        async with _call(context, self._keys.tenant) as tenant:
+            return await self._answer(typed.read_chat(request, tenant), typed.chat_response, context)
+
+    async def StreamChat(self, request: api.ChatRequest, context: rpc.Context) -> None:  # type: ignore[override]
+        async with _call(context, self._keys.tenant) as tenant:
+            parsed = typed.read_chat(request, tenant, stream=True)
+            await context.write(await self._answer(parsed, typed.chat_response, context))
+
+    async def Complete(self, request: api.CompleteRequest, context: rpc.Context) -> api.CompleteResponse:
+        async with _call(context, self._keys.tenant) as tenant:
+            return await self._answer(typed.read_completion(request, tenant), typed.complete_response, context)
+
+    async def StreamComplete(self, request: api.CompleteRequest, context: rpc.Context) -> None:  # type: ignore[override]
+        async with _call(context, self._keys.tenant) as tenant:
+            parsed = typed.read_completion(request, tenant, stream=True)
+            await context.write(await self._answer(parsed, typed.complete_response, context))
+
+    async def Tokenize(self, request: api.TokenizeRequest, context: rpc.Context) -> api.TokenizeResponse:
+        async with _call(context, self._keys.tenant):
+            body = msgspec.json.encode({"content": request.text, "add_special": request.add_special})
+            answer = await self._gateway.query("/tokenize", request.model, body)
+            return api.TokenizeResponse(tokens=msgspec.json.decode(answer)["tokens"])
+
+    async def Warm(self, request: api.WarmRequest, context: rpc.Context) -> api.WarmResponse:
+        async with _call(context, self._keys.tenant) as tenant:
+            if request.HasField("chat"):
+                parsed = typed.read_chat(request.chat, tenant)
+            elif request.HasField("completion"):
+                parsed = typed.read_completion(request.completion, tenant)
+            else:
+                raise BadRequest("give `chat` or `completion`")
+            done = await self._gateway.warm(next(parsed.tasks))
+            return api.WarmResponse(usage=api.Usage(prompt_tokens=done.prompt_tokens, cached_tokens=done.reused_tokens))
+
+
+class Admin(admin_pb2_grpc.AdminServicer):
+    def __init__(self, fleet: Fleet, keys: Keys) -> None:
+        self._fleet = fleet
+        self._keys = keys
+
+    async def ListWorkers(
+        self, request: admin_pb2.ListWorkerInfoRequest, context: rpc.Context
+    ) -> admin_pb2.ListWorkerInfoResponse:
+        async with _call(context, self._keys.check_admin):
+            return admin_pb2.ListWorkerInfoResponse(workers=map(_info, admin.workers(self._fleet)))
+
+    async def DrainWorker(self, request: admin_pb2.DrainWorkerRequest, context: rpc.Context) -> admin_pb2.WorkerInfo:
+        async with _call(context, self._keys.check_admin):
+            return _info(await admin.set_drained(self._fleet, request.id, drained=True))
+
+    async def ResumeWorker(self, request: admin_pb2.ResumeWorkerRequest, context: rpc.Context) -> admin_pb2.WorkerInfo:
+        async with _call(context, self._keys.check_admin):
+            return _info(await admin.set_drained(self._fleet, request.id, drained=False))
+
+
+def _info(view: admin.WorkerView) -> admin_pb2.WorkerInfo:
+    return admin_pb2.WorkerInfo(**asdict(view))
+
+
+def services(fleet: Fleet, gateway: Gateway, keys: Keys) -> rpc.Services:
+    return {
+        "kvmesh.v1.Inference": partial(inference_pb2_grpc.add_InferenceServicer_to_server, Inference(gateway, keys)),
+        "kvmesh.v1.Admin": partial(admin_pb2_grpc.add_AdminServicer_to_server, Admin(fleet, keys)),
+    }
