@@ -75,7 +75,7 @@ def test_a_turn_is_reused_after_eviction_a_move_and_a_restart(up, start, engine,
     Suite(mesh, bare.ready(), COLD_TOLERANCE * (3 if flags == QUANTIZED else 1)).run()
 
 
-@pytest.mark.parametrize("architecture", ["llama", "lfm2"])
+@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
 def test_a_format_that_we_do_not_know_is_stored_whole(up, start, engine, tmp_path, architecture):
     model, relay = tiny_model(architecture), Path(__file__).parent / "harness/faulty_engine.py"
     env = {"REAL_ENGINE": str(engine), "RECORD": str(tmp_path / "record"), "NEWER_FORMAT": "1"}
@@ -97,7 +97,7 @@ def test_checkpoints_lie_where_prompts_fork(up, start, engine, tmp_path, archite
 
     # Nothing marks the end of a document inside a message, so the second question finds the fork for the third.
     document = user("document", 300)["content"]
-    for number, question in enumerate(["Who?", "Where was it?", "And then why?"]):
+    for number, question in enumerate(["Who was in the garden?", "Where is the bridge?", "And why at night?"]):
         suite.turn([{"role": "user", "content": f"{document} {question}"}], spare=16 if number == 2 else None)
         eventually(lambda: not any(worker["unsaved_tokens"] for worker in suite.mesh.workers()))
 

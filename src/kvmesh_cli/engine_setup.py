@@ -63,7 +63,7 @@ def read_settings(model: Model, user: flags.UserFlags, machine: Machine) -> Sett
 def launch(program: Path, model: Path, alias: str, user: flags.UserFlags, sizes: Plan) -> flags.Launch:
     # As the user's flags, a chosen KV type also reaches the workers that `up` starts.
     user = flags.UserFlags([*_type_flags(sizes), *user.words], user.environment)
-    return flags.Launch(program, model, alias, sizes.slots, sizes.context, sizes.threads, user)
+    return flags.Launch(program, model, alias, sizes.slots, sizes.context, sizes.threads, user, sizes.checkpoints)
 
 
 def _type_flags(sizes: Plan) -> list[str]:

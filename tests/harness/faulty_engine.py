@@ -16,6 +16,7 @@ from aiohttp import web
 arguments = sys.argv[1:]
 socket = arguments[arguments.index("--host") + 1]
 inner = socket.replace("engine.sock", "inner.sock")
+Path(inner).unlink(missing_ok=True)
 subprocess.Popen([os.environ["REAL_ENGINE"], *(inner if word == socket else word for word in arguments)])
 
 

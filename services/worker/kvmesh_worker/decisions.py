@@ -69,6 +69,8 @@ class Offer:
     seconds: float = 0
     computing: bool = False
     peer: str = ""
+    # Where the peer has seen the tokens part from another prompt.
+    fork: int = 0
 
 
 def gain(offer: Offer, resident: int, stored: int, rates: Rates) -> float:

@@ -53,6 +53,7 @@ class Generation:
         # The jobs, slots and peers that have been waited for, each at most once.
         self._tried: set[object] = set()
         self._source = "slot"
+        self._fork = 0
         self._stored_before_fetch: int | None = None
         self._seconds: defaultdict[str, float] = defaultdict(float)
 
@@ -167,7 +168,7 @@ class Generation:
                     fetched = self._stored_before_fetch is not None and job.done > self._stored_before_fetch
                     self._source = "peer" if fetched else "store"
             with self._phase("prefill"):
-                usage = await run.prefill(warm=self._message.warm)
+                usage = await run.prefill(warm=self._message.warm, fork=self._fork)
             if self._message.warm:
                 return usage
             with self._phase("generate"):
@@ -216,6 +217,7 @@ class Generation:
     async def _from_peers(self, wanted: Tokens, resident: int, stored: int) -> Detour | None:
         meter, have = self._cache.meter, max(resident, stored)
         offers = await self._peers.offers(self._namespace, wanted, have, meter.rates, self._tried)
+        self._fork = max([self._fork, *(offer.fork for offer, _ in offers)])
         if not (best := self._best(offers, resident, stored)):
             return None
         offer, peer = best

@@ -96,7 +96,7 @@ class Peers:
         answers = await self._ask(peers, pb.Prefix(namespace=namespace, tokens=wanted.packed), timeout)
         offers = []
         for peer, answer in zip(peers, answers, strict=True):
-            offers.append((Offer(answer.stored_tokens, peer=peer.id), peer))
+            offers.append((Offer(answer.stored_tokens, peer=peer.id, fork=answer.fork_tokens), peer))
             # Only a peer that claimed the prompt before us is waited for, or two could wait for each other.
             if not answer.computing or holdings.get(peer.id, Holdings()).computing > have:
                 offers.append((Offer(answer.shareable_tokens, answer.share_seconds, answer.computing, peer.id), peer))

@@ -199,6 +199,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             shareable_tokens=offer.tokens,
             share_seconds=offer.seconds,
             computing=offer.computing,
+            fork_tokens=self._archive.store.tree.fork(request.prefix.namespace, Tokens(request.prefix.tokens)),
             sketch=self._worker.peers.sketch,
         )
 

@@ -39,12 +39,13 @@ class SlotRun:
         job.done = job.step_end = slot.held.usable(self._namespace, wanted)
         return restored
 
-    async def _anchors(self) -> list[int]:
+    async def _anchors(self, fork: int) -> list[int]:
         """Where other prompts are likely to fork from this one, if the state cannot be cut there afterwards."""
         job = self._job
         if rewinds(self._namespace) or not job.prompt:
             return []
-        forks = {self._cache.archive.store.tree.fork(self._namespace, job.prompt)}
+        # A little early, since two questions often begin with the same words and a third with others.
+        forks = {max(fork, self._cache.archive.store.tree.fork(self._namespace, job.prompt)) - 2 * BOUNDARY_MARGIN}
         if not job.done:
             forks.add(job.prompt.shared_with(await self._engine.preamble(self._request)))
         return [fork for fork in forks if fork < job.limit and self._pays(job.done + 4 * BOUNDARY_MARGIN, fork)]
@@ -52,11 +53,14 @@ class SlotRun:
     def _pays(self, kept: int, position: int) -> bool:
         return decisions.saves(kept, position, self._cache.meter.rates, stalled=len(self._cache.jobs))
 
-    async def prefill(self, *, warm: bool) -> Usage:
-        """Computes a long prompt in steps, between which it can be cancelled, or saved for those who wait for it."""
+    async def prefill(self, *, warm: bool, fork: int) -> Usage:
+        """Computes a long prompt in steps, between which it can be cancelled, or saved for those who wait for it.
+
+        `fork` is where a peer has seen it part from another prompt.
+        """
         assert self._prompt
         cache, slot, job = self._cache, self._slot, self._job
-        anchors, media = await self._anchors(), self._prompt.media
+        anchors, media = await self._anchors(fork), self._prompt.media
         # Beyond the limit there is an image, or state that cannot be taken back.
         stops = [*anchors, job.limit] if warm or media or not rewinds(self._namespace) else []
         while end := decisions.step_end(

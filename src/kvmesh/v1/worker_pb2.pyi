@@ -833,6 +833,7 @@ class OfferResponse(_message.Message):
     SHARE_SECONDS_FIELD_NUMBER: _builtins.int
     COMPUTING_FIELD_NUMBER: _builtins.int
     SKETCH_FIELD_NUMBER: _builtins.int
+    FORK_TOKENS_FIELD_NUMBER: _builtins.int
     stored_tokens: _builtins.int
     """Leading tokens that FetchChunks would send now."""
     shareable_tokens: _builtins.int
@@ -845,6 +846,8 @@ class OfferResponse(_message.Message):
     """A sketch of the rows that its engine computed for a fixed prompt. Workers whose sketches differ by more than
     rounding have settings that differ, and take nothing from each other.
     """
+    fork_tokens: _builtins.int
+    """Where the tokens part from a prompt that it has stored, or 0: a place for a checkpoint."""
     def __init__(
         self,
         *,
@@ -853,10 +856,11 @@ class OfferResponse(_message.Message):
         share_seconds: _builtins.float = ...,
         computing: _builtins.bool = ...,
         sketch: _builtins.bytes = ...,
+        fork_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["computing", b"computing", "share_seconds", b"share_seconds", "shareable_tokens", b"shareable_tokens", "sketch", b"sketch", "stored_tokens", b"stored_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["computing", b"computing", "fork_tokens", b"fork_tokens", "share_seconds", b"share_seconds", "shareable_tokens", b"shareable_tokens", "sketch", b"sketch", "stored_tokens", b"stored_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

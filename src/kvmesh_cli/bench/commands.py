@@ -1,5 +1,6 @@
 """The `bench` commands."""
 
+import signal
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -48,6 +49,8 @@ def bench(
     from kvmesh_cli.bench import lookup, report, run
     from kvmesh_cli.provision import programs
 
+    # So that SIGTERM cleans up as Ctrl-C does.
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
     if hearth and workers != 1:
         raise SetupError("hearth-llm fronts one engine, so --hearth needs --workers 1")
     redis_server = programs.redis_server(None)

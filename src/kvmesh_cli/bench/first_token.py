@@ -82,7 +82,7 @@ class FirstToken:
         progress(f"Computing {tokens:,} tokens on each side")
         opening = self._prose.message("user", tokens)
         chats = {system: [opening] for system in self._in_turn(0)}
-        for run in range(2 * self._runs + 1):
+        for run in range(self._runs + 1):
             question = self._prose.message("user", TURN_TOKENS)
             for system in self._in_turn(run):
                 reply = await self._timed(f"first token, {'in its slot' if run else 'cold'}", system, chats[system])

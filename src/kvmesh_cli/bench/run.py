@@ -42,7 +42,8 @@ async def _set_up(bench: Bench) -> AsyncIterator[tuple[Setup, _Calibration]]:
     async with AsyncExitStack() as stack:
         # /tmp is often in memory, where a store would be quicker than a real one.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvmesh-bench-", dir="/var/tmp")))
-        connector = aiohttp.TCPConnector(keepalive_timeout=4)
+        # b9222 closes a connection after a stream without saying so.
+        connector = aiohttp.TCPConnector(force_close=True)
         session = await stack.enter_async_context(
             aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
         )

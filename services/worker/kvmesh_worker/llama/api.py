@@ -17,6 +17,8 @@ from kvmesh_worker.llama import replies
 # By then the engine has tokenized a request and given it to its slot.
 _ADMISSION_SECONDS = 0.5
 _JSON = {"content-type": "application/json"}
+# b9222 closes a connection after a stream without saying so, which would break the next request on it.
+_LAST_JSON = {**_JSON, "connection": "close"}
 
 
 @contextmanager
@@ -41,7 +43,8 @@ class Api:
         if body is None:
             request = httpx.Request("GET", url)
         else:
-            request = httpx.Request("POST", url, content=msgspec.json.encode(body), headers=_JSON)
+            headers = _LAST_JSON if msgspec.json.encode(body.get("stream")) == b"true" else _JSON
+            request = httpx.Request("POST", url, content=msgspec.json.encode(body), headers=headers)
         response = await self._transport.handle_async_request(request)
         if response.status_code != 200:
             replies.decode(await response.aread())

@@ -14,6 +14,9 @@ CONTEXT_STEP = 256
 _CHECKPOINT_SPACING = 8192
 # A prompt leaves one checkpoint a batch before its end and one at its end.
 _PROMPT_CHECKPOINTS = 2
+# Every save writes them all, and the store keeps older ones anyway.
+_CHECKPOINT_BUDGET = 1 << 30
+_FEWEST_CHECKPOINTS, _MOST_CHECKPOINTS = 3, 8
 # Measured: the engine's bookkeeping for a cached token, and for a word of the vocabulary.
 _CELL_BYTES = 48
 _WORD_BYTES = 260
@@ -89,6 +92,12 @@ def _checkpoints(settings: Settings, tokens: int, count: int) -> int:
     if settings.full_window and not any(layer.recurrent_bytes for layer in settings.model.layers):
         return 0
     return checkpoint_bytes(settings, tokens) * min(settings.checkpoints, count)
+
+
+def own_checkpoints(settings: Settings, slots: int, context: int) -> int:
+    """How many checkpoints a worker lets the engine keep for each slot: what fits a budget, and at least 3."""
+    fitting = _CHECKPOINT_BUDGET // max(1, slots * checkpoint_bytes(settings, context))
+    return max(_FEWEST_CHECKPOINTS, min(_MOST_CHECKPOINTS, fitting))
 
 
 def conversation_bytes(settings: Settings, tokens: int) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from kvmesh_worker.sizing.machine import Machine
-from kvmesh_worker.sizing.memory import CONTEXT_STEP, Footprint, footprint, host_peak
+from kvmesh_worker.sizing.memory import CONTEXT_STEP, Footprint, footprint, host_peak, own_checkpoints
 from kvmesh_worker.sizing.settings import BLOCK_BYTES, HOST, OLDER_BUILD, Settings
 
 _MOST_SLOTS = 4
@@ -59,6 +59,10 @@ class Plan:
     staging_bytes: int
     fits: bool
     reasons: tuple[Reason, ...]
+
+    @property
+    def checkpoints(self) -> int:
+        return own_checkpoints(self.settings, self.slots, self.context)
 
     @property
     def kv_bytes(self) -> int:

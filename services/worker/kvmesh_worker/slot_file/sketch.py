@@ -12,12 +12,12 @@ T = TypeVar("T")
 
 _WIDTH = 64
 _PLANES = 6
-# The two builds that we test on, and flash attention on or off, stay well below this (docs/models.md).
-_ROUNDING = 0.2
+# What rounding can explain, in types of at least 8 bits and in narrower ones (calibrated in docs/models.md).
+_ROUNDING, _COARSE_ROUNDING = 0.15, 0.4
 
 
 def sketch(descriptor: int, file: SlotFile) -> bytes:
-    """Random sums of the values of some planes. They keep the distances between planes roughly as they are."""
+    """For each of some planes, its tolerance and random sums of its values, which roughly keep distances."""
     import gguf
 
     state = file.states[-1] if file.states else None
@@ -34,7 +34,10 @@ def sketch(descriptor: int, file: SlotFile) -> bytes:
         with suppress(ValueError, NotImplementedError):
             values = gguf.dequantize(np.frombuffer(data, np.uint8), gguf.GGMLQuantizationType(ggml_type)).ravel()
             signs = np.frombuffer(blake3().digest(len(values)), np.int8) >= 0
-            sums.append(np.bincount(np.arange(len(values)) % _WIDTH, np.where(signs, values, -values), _WIDTH))
+            tolerance = _ROUNDING if len(data) >= len(values) else _COARSE_ROUNDING
+            sums.append(
+                [tolerance, *np.bincount(np.arange(len(values)) % _WIDTH, np.where(signs, values, -values), _WIDTH)]
+            )
     return np.array(sums, "<f4").tobytes()
 
 
@@ -44,13 +47,10 @@ def _spread(items: list[T]) -> list[T]:
     )
 
 
-def distance(first: bytes, second: bytes) -> float:
-    """The largest difference in any plane, as a share of that plane's size."""
-    if len(first) != len(second) or len(first) % (4 * _WIDTH):
-        return float("inf")
-    one, other = (np.frombuffer(each, "<f4").reshape(-1, _WIDTH) for each in (first, second))
-    return float(np.max(np.linalg.norm(one - other, axis=1) / (np.linalg.norm(one, axis=1) + 1e-9), initial=0))
-
-
 def agree(first: bytes, second: bytes) -> bool:
-    return first == second or distance(first, second) < _ROUNDING
+    """Whether no plane differs by more than rounding, as a share of its size."""
+    if first == second or len(first) != len(second):
+        return first == second
+    one, other = (np.frombuffer(each, "<f4").reshape(-1, 1 + _WIDTH) for each in (first, second))
+    difference, size = (np.linalg.norm(sums[:, 1:], axis=1) for sums in (one - other, one))
+    return bool(np.all(difference <= one[:, 0] * size))

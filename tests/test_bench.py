@@ -1,0 +1,36 @@
+"""`kvmesh bench` runs and reports; what it measures depends on the machine, so only counts are checked."""
+
+import json
+import subprocess
+
+import pytest
+
+from harness.processes import KVMESH, flags
+
+
+@pytest.fixture
+def bench(engine, model):
+    def bench(**options):
+        command = [*KVMESH, "bench", "--json", *flags(model=model, llama_server=engine, threads=1, runs=1, **options)]
+        return {row["measure"]: row["values"] for row in json.loads(subprocess.check_output(command))["rows"]}
+
+    return bench
+
+
+def test_first_tokens_are_timed_beside_the_bare_engine(bench):
+    rows = bench(tokens=600)
+    for case in ("cold", "in its slot", "after a restart"):
+        assert list(rows[f"first token, {case}"]) == ["kvmesh", "llama-server"]
+    assert all(value > 0 for values in rows.values() for value in values.values())
+
+
+def test_on_the_mix_kvmesh_computes_no_more_than_the_limit(bench):
+    tokens = bench(suite="mix", tokens=600)["the whole mix: computed"]
+    assert tokens["kvmesh"] <= 1.05 * tokens["the limit"] < tokens["llama-server"] / 1.5
+
+
+@pytest.mark.parametrize("suite", ["transfer", "lookup"])
+def test_the_parts_are_measured_beside_their_baselines(bench, suite):
+    rows = bench(suite=suite, tokens=600)
+    assert rows
+    assert all(len(values) == 2 and min(values.values()) >= 0 for values in rows.values())
