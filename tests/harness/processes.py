@@ -22,7 +22,9 @@ _handed_out = set()
 def free_port():
     """Below the range from which the system picks ports, so that nothing else takes it before we do."""
     while True:
-        port = 20_000 + int.from_bytes(os.urandom(2)) % 12_000
+        # Test processes that run side by side keep to their own.
+        process = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 8
+        port = 20_000 + int.from_bytes(os.urandom(2)) % 1_500 * 8 + process
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             if port not in _handed_out:
                 _handed_out.add(port)

@@ -8,7 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, supp
 from functools import partial
 from typing import TypeVar
 
-from kvmesh.errors import Unavailable
+from kvmesh.errors import ApiError, Unavailable
 from kvmesh.prefix import Tokens, rewinds, scoped
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_worker import decisions
@@ -85,6 +85,9 @@ class Generation:
                     await stack.enter_async_context(turn)
             except TimeoutError:
                 raise Unavailable("the request waited too long for a free slot") from None
+            if self._told:
+                # The slots were last checked before it waited.
+                await self._cache.refresh()
             yield
 
     async def run(self) -> pb.Outcome:
@@ -146,6 +149,8 @@ class Generation:
 
     async def _rendered(self, prompt: Prompt) -> Usage | Detour:
         cache, namespace, job = self._cache, self._namespace, self._job(prompt)
+        if self._message.warm and not job.prompt:
+            raise ApiError("this engine's state cannot be stored, so there is nothing to warm", status=501)
         wanted = job.prompt[:-1]
         stored = cache.archive.longest(namespace, wanted)
         slot = cache.choose(namespace, prompt.tokens[:-1], stored)
@@ -155,7 +160,7 @@ class Generation:
             return detour
         job.done = job.step_end = max(resident, stored)
         stops = [] if rewinds(namespace) else [job.limit]
-        job.pauses = decisions.step_end(job.done, job.limit, stops, cache.meter.rates) is not None
+        job.pauses = cache.step_end(job, stops) is not None
         # Nothing is awaited between looking at the other jobs and adding ours, so a common prefix has one leader.
         async with cache.lease(slot, job):
             self._accepted()
