@@ -47,7 +47,7 @@ class ChunkStore:
         self._load()
         free = shutil.disk_usage(self.folder).free
         self.quota = int((free + self.used_bytes) * DISK_SHARE / neighbours) if quota is None else quota
-        files.remove(self.folder, self._evict(0, float("inf")))
+        files.remove(self.folder, self._evict(self.quota, float("inf")))
 
     def _load(self) -> None:
         waiting: defaultdict[Name, list[tuple[Chunk, float]]] = defaultdict(list)
@@ -76,9 +76,9 @@ class ChunkStore:
         self.journal.update((chunk.name, False) for chunk in chunks if chunk.whole)
         return chunks
 
-    def _evict(self, room: int, used_before: float) -> list[Chunk]:
+    def _evict(self, down_to: int, used_before: float) -> list[Chunk]:
         evicted = []
-        while self.used_bytes + room > self.quota and (name := self.tree.victim(self._pins, used_before)):
+        while self.used_bytes > down_to and (name := self.tree.victim(self._pins, used_before)):
             evicted += self._forget(name)
         return evicted
 
@@ -120,11 +120,13 @@ class ChunkStore:
         if not self.tree.accepts(chunk):
             return chunk.name in self.tree.chunks
         size, used = _disk_bytes(chunk), time.time() - idle_seconds
-        if size > self.quota:
+        # When other programs have filled the disk, the store keeps its size and goes on replacing the old.
+        limit = min(self.quota, self.used_bytes + shutil.disk_usage(self.folder).free)
+        if size > limit:
             return False
         with self.pinned(chunk.dependency):
-            evicted = self._evict(size, used if idle_seconds else float("inf"))
-            if self.used_bytes + size > self.quota:
+            evicted = self._evict(limit - size, used if idle_seconds else float("inf"))
+            if self.used_bytes + size > limit:
                 await self._delete(evicted)
                 return False
             self.used_bytes += size
