@@ -101,6 +101,7 @@ def failure(mesh):
         (("--no-such-flag",), {"workers": 2}, "invalid argument: --no-such-flag"),
         (("--cache-ram", "100"), {}, "--cache-ram is reserved: the RAM cache"),
         (("--cache_reuse=4",), {}, "--cache-reuse is reserved: shifted KV"),
+        ((), {"keys_file": "/no/keys"}, "cannot read the keys file /no/keys"),
         (("model.gguf",), {}, "a model goes after --model"),
     ],
 )

@@ -1,9 +1,10 @@
 """The commands. Each imports its service when it runs, so that `--help` and the other commands start quickly."""
 
+import functools
 import os
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 import uvloop
@@ -31,8 +32,11 @@ def up(
     engine_flags: o.EngineFlags = None,
     model: o.Model = None,
     alias: o.Alias = None,
+    attach: o.Attach = None,
+    slot_dir: o.SlotDir = None,
+    request_timeout: o.RequestTimeout = None,
     host: o.Host = o.LOOPBACK,
-    port: o.HttpPort = o.HTTP_PORT,
+    port: Annotated[int | None, o.port_option("port", "The HTTP port.", show_default=str(o.HTTP_PORT))] = None,
     grpc_port: o.GrpcPort = None,
     api_key: o.ApiKeys = None,
     keys_file: o.KeysFile = None,
@@ -73,7 +77,8 @@ def up(
     """Run everything on this machine: Redis, the indexer, the workers and the router."""
     from kvmesh.folders import data_folder
     from kvmesh.rpc import check_port
-    from kvmesh_cli import engine_setup
+    from kvmesh_cli import crew, engine_setup
+    from kvmesh_cli.attach import attachment, spare_port, targets
     from kvmesh_cli.provision import programs
     from kvmesh_cli.up import Door, UpSettings, run
     from kvmesh_router.access import Keys
@@ -81,7 +86,11 @@ def up(
 
     configure_logs("up", log_level)
     engine = engine_setup.EngineOptions(model, alias, llama_server, slots, ctx, threads, o.engine_flags(engine_flags))
-    grpc_port = o.grpc_port(port, grpc_port)
+    attached = attachment(attach, slot_dir, request_timeout, engine, os.environ)
+    if attached and workers > 1:
+        raise SetupError("each attached server gets one worker for each model: repeat --attach instead of --workers")
+    port = port or (attached.port if attached else None) or o.HTTP_PORT
+    grpc_port = o.grpc_port(port, grpc_port or (spare_port(host, port + 1) if attached else None))
     # The router would find these mistakes too, but only after the model has been fetched.
     Keys.load(api_key or (), keys_file, admin_key).check_listen(host, allow_keyless=allow_keyless)
     tls_context(tls := o.trust(None, None, tls_cert, tls_key, None))
@@ -91,11 +100,10 @@ def up(
     if fleet_host:
         o.check_reachable(fleet_host, "--fleet-host")
     with data_folder(data_dir or user_data_path("kvmesh")) as folder:
-        launch, plan = engine_setup.prepare(engine, workers)
         settings = UpSettings(
-            launch=launch,
-            plan=plan,
-            workers=workers,
+            crew=crew.attached(targets(attached))
+            if attached
+            else crew.private(*engine_setup.prepare(engine, workers), workers),
             data_dir=folder,
             host=host,
             port=port,
@@ -112,6 +120,15 @@ def up(
             log_level=log_level,
         )
         uvloop.run(run(settings))
+
+
+@app.command("doctor", help="Try a save, a restore and a continuation, and say what is cached. Takes up's options.")
+@functools.wraps(up)
+def doctor(**options: Any) -> None:
+    from kvmesh_cli.doctor.command import run
+
+    if not run(options):
+        raise typer.Exit(1)
 
 
 @app.command()
@@ -195,6 +212,9 @@ def worker(
     engine_flags: o.EngineFlags = None,
     model: o.Model = None,
     alias: o.Alias = None,
+    attach: o.Attach = None,
+    slot_dir: o.SlotDir = None,
+    request_timeout: o.RequestTimeout = None,
     indexer: o.Indexer = o.INDEXER,
     advertise: Annotated[
         str | None,
@@ -227,7 +247,8 @@ def worker(
     log_level: o.LogLevel = o.Level.INFO,
 ) -> None:
     """Run a worker: one llama-server with its chunk store."""
-    from kvmesh_cli import engine_setup
+    from kvmesh_cli.attach import attachment, engine_sources
+    from kvmesh_cli.engine_setup import EngineOptions
     from kvmesh_worker.process import WorkerSettings, run
 
     configure_logs("worker", log_level)
@@ -237,10 +258,14 @@ def worker(
     everywhere = "::" if public_host.startswith("[") else "0.0.0.0"
     host = host or (public_host.strip("[]") if is_loopback(public_host) else everywhere)
     trust.check_listen(host)
-    engine = engine_setup.EngineOptions(model, alias, llama_server, slots, ctx, threads, o.engine_flags(engine_flags))
-    launch, plan = engine_setup.prepare(engine, workers)
+    engine = EngineOptions(model, alias, llama_server, slots, ctx, threads, o.engine_flags(engine_flags))
+    sources, planned_staging = engine_sources(
+        attachment(attach, slot_dir, request_timeout, engine, {}), engine, workers
+    )
+    if len(sources) > 1:
+        raise SetupError("a worker serves one model of one server: give one --attach, and choose with --model")
     settings = WorkerSettings(
-        launch=launch,
+        launch=sources[0],
         data_dir=data_dir or user_data_path("kvmesh") / "worker",
         host=host,
         port=port or int(public_port),
@@ -249,7 +274,7 @@ def worker(
         trust=trust,
         neighbours=workers,
         cache_bytes=cache_size,
-        staging_bytes=plan.staging_bytes if staging_size is None else staging_size,
+        staging_bytes=planned_staging if staging_size is None else staging_size,
         queue_limit=queue_limit,
         queue_seconds=queue_timeout,
         grace_seconds=grace,

@@ -67,6 +67,15 @@ Slots = Annotated[int | None, option("slots", "Requests that an engine runs at o
 Context = Annotated[int | None, option("ctx", "Tokens a slot.", min=1, show_default="what fits")]
 Threads = Annotated[int | None, option("threads", "Threads an engine.", min=1, show_default="its share of the cores")]
 LlamaServer = Annotated[str | None, option("llama-server", "The engine.", show_default="on PATH, or installed")]
+Attach = Annotated[
+    list[str] | None,
+    option("attach", "Use this running llama-server or llama-swap; may be repeated for `up`.", metavar="URL"),
+]
+SlotDir = Annotated[Path | None, path_option("slot-dir", "The attached server's --slot-save-path.", "DIR")]
+RequestTimeout = Annotated[
+    float | None,
+    option("request-timeout", "Seconds that an attached server may stay silent.", min=0.001, show_default="600"),
+]
 CacheSize = Annotated[
     int | None,
     option(

@@ -12,7 +12,6 @@ from pathlib import Path
 
 import httpx
 import structlog
-from rich.filesize import decimal
 
 from kvmesh import rpc
 from kvmesh.child import Child
@@ -20,10 +19,9 @@ from kvmesh.errors import SetupError
 from kvmesh.folders import scratch_folder
 from kvmesh.tasks import race, stop_signal
 from kvmesh.trust import Trust, ensure_secret, is_loopback
+from kvmesh_cli.crew import Crew
 from kvmesh_cli.options import FAILURE_FILE, INDEXER_PORT, LOOPBACK
 from kvmesh_indexer.service import reach_redis
-from kvmesh_worker.llama.flags import Launch
-from kvmesh_worker.sizing.plan import Plan
 
 log = structlog.get_logger()
 
@@ -43,9 +41,7 @@ class Door:
 
 @dataclass(frozen=True)
 class UpSettings:
-    launch: Launch
-    plan: Plan
-    workers: int
+    crew: Crew
     data_dir: Path
     host: str
     port: int
@@ -108,7 +104,7 @@ def _stages(settings: UpSettings, scratch: Path, token: str, indexer: tuple[str,
         failure_file = scratch / f"failure-{next(numbers)}"
         return _Service(name, command, environment | variables | {FAILURE_FILE: str(failure_file)}, failure_file)
 
-    launch, count, door = settings.launch, settings.workers, settings.door
+    crew, count, door = settings.crew, len(settings.crew.workers), settings.door
     common = {
         "indexer": rpc.join_address(*indexer),
         "queue-timeout": settings.queue_seconds,
@@ -136,18 +132,14 @@ def _stages(settings: UpSettings, scratch: Path, token: str, indexer: tuple[str,
         **common,
         "host": indexer[0],
         "workers": count,
-        "model": launch.model,
-        "alias": launch.alias,
-        "llama-server": launch.program,
-        "slots": launch.slots,
-        "ctx": launch.context,
-        "threads": launch.threads,
         "cache-size": settings.cache_bytes and settings.cache_bytes // count,
-        "staging-size": settings.plan.staging_bytes if settings.staging_bytes is None else settings.staging_bytes,
+        **({} if settings.staging_bytes is None else {"staging-size": settings.staging_bytes}),
         "queue-limit": settings.queue_limit,
     }
-    folders = (settings.data_dir / "workers" / str(number) for number in range(count))
-    workers = [service("worker", {**worker, "data-dir": folder}, "--", *launch.user.words) for folder in folders]
+    workers = [
+        service("worker", {**own, **worker, "data-dir": settings.data_dir / "workers" / name}, "--", *crew.engine_flags)
+        for name, own in crew.workers.items()
+    ]
     url, redis = settings.redis, []
     if isinstance(url, Path):
         (folder := settings.data_dir / "redis").mkdir(mode=0o700, exist_ok=True)
@@ -182,7 +174,7 @@ async def _until_healthy(url: str) -> None:
 def _banner(settings: UpSettings, url: str, indexer: str) -> str:
     keyed = settings.door.api_keys or settings.door.keys_file
     lines = [
-        f"kvmesh serves {settings.launch.alias} at {url}/v1, and gRPC on port {settings.grpc_port}. Try:",
+        f"kvmesh serves {settings.crew.models} at {url}/v1, and gRPC on port {settings.grpc_port}. Try:",
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\",
         *(["    -H 'Authorization: Bearer YOUR_KEY' \\"] if keyed else []),
         """    -d '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 40}'""",
@@ -198,17 +190,13 @@ def _banner(settings: UpSettings, url: str, indexer: str) -> str:
 
 
 async def run(settings: UpSettings) -> None:
-    plan, stop, ready = settings.plan, stop_signal(), asyncio.Event()
+    stop, ready = stop_signal(), asyncio.Event()
     if isinstance(settings.redis, str):
         await (await reach_redis(settings.redis)).aclose()
     fleet_host = settings.fleet_host or LOOPBACK
     indexer_port = settings.indexer_port or (INDEXER_PORT if settings.fleet_host else 0)
     indexer = fleet_host, rpc.check_port(fleet_host, indexer_port, "--indexer-port")
-    print(
-        f"Starting {settings.launch.alias} with --workers {settings.workers} --slots {plan.slots} --ctx {plan.context} "
-        f"--threads {plan.threads} ({decimal(plan.kv_bytes)} of KV cache a worker). Data: {settings.data_dir}",
-        flush=True,
-    )
+    print(f"{settings.crew.summary} Data: {settings.data_dir}", flush=True)
 
     async def announce() -> None:
         host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(settings.host, settings.host)

@@ -159,7 +159,7 @@ class Facade:
 
     async def _count_tokens(self, dialect: Dialect, request: web.Request) -> web.Response:
         parsed, _ = dialect.read(await request.read(), request[_TENANT])
-        count = {"input_tokens": await self._gateway.count_tokens(next(parsed.tasks))}
+        count = {"input_tokens": await self._gateway.count_tokens(parsed)}
         return _json({"object": "response.input_tokens", **count} if dialect is RESPONSES else count)
 
     async def _generate(self, dialect: Dialect, request: web.Request) -> web.StreamResponse:

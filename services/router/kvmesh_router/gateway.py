@@ -20,6 +20,21 @@ from kvmesh_router.task import ClientRequest, Task
 log = structlog.get_logger()
 
 Answer = TypeVar("Answer", pb.QueryResponse, pb.RenderResponse)
+T = TypeVar("T")
+
+
+async def _in_a_form_that_renders(
+    request: ClientRequest,
+    attempt: Callable[[ClientRequest], Awaitable[T]],
+    too_late: Callable[[], bool] = lambda: False,
+) -> T:
+    try:
+        return await attempt(request)
+    except EngineRefusal as error:
+        # Each template words its refusal differently, and engine builds differ in its status.
+        if not request.plainer or error.status not in (400, 500) or error.overflow or too_late():
+            raise
+        return await attempt(request.plainer())
 
 
 class Gateway:
@@ -31,26 +46,40 @@ class Gateway:
 
     async def generate(self, request: ClientRequest, emit: Emit) -> None:
         """`emit` gets a stream's events as they come, or the whole reply once it is complete."""
-        choices = Choices(request.choices)
+        answering = False
 
-        async def relay(data: bytes) -> None:
-            if joined := choices.relay(data):
-                await emit(joined)
+        async def attempt(request: ClientRequest) -> None:
+            choices = Choices(request.choices)
 
-        for task in request.tasks:
-            choices.begin(task)
-            await self._run(task, relay)
+            async def relay(data: bytes) -> None:
+                nonlocal answering
+                if joined := choices.relay(data):
+                    answering = True
+                    await emit(joined)
 
-    async def warm(self, task: Task) -> pb.Outcome:
+            for task in request.tasks:
+                choices.begin(task)
+                await self._run(task, relay)
+
+        await _in_a_form_that_renders(request, attempt, lambda: answering)
+
+    async def warm(self, request: ClientRequest) -> pb.Outcome:
         async def discard(_data: bytes) -> None:
             """A warming request has no reply."""
 
-        return await self._run(replace(task, warm=True, transcript=None), discard)
+        async def attempt(request: ClientRequest) -> pb.Outcome:
+            return await self._run(replace(next(request.tasks), warm=True, transcript=None), discard)
 
-    async def count_tokens(self, task: Task) -> int:
-        request, metadata = pb.RenderRequest(endpoint=task.endpoint, body=task.body), self._metadata()
-        response = await self._ask(task.model, lambda link: link.stub.Render(request, metadata=metadata))
-        return len(Tokens(response.rendering.tokens))
+        return await _in_a_form_that_renders(request, attempt)
+
+    async def count_tokens(self, request: ClientRequest) -> int:
+        async def attempt(request: ClientRequest) -> int:
+            task = next(request.tasks)
+            message, metadata = pb.RenderRequest(endpoint=task.endpoint, body=task.body), self._metadata()
+            response = await self._ask(task.model, lambda link: link.stub.Render(message, metadata=metadata))
+            return len(Tokens(response.rendering.tokens))
+
+        return await _in_a_form_that_renders(request, attempt)
 
     async def query(self, path: str, model: str | None, body: bytes) -> bytes:
         request, metadata = pb.QueryRequest(path=path, body=body), self._metadata()

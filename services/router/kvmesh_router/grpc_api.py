@@ -44,40 +44,45 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         self._gateway = gateway
         self._keys = keys
 
-    async def _answer(
-        self, request: ClientRequest, word: Callable[[Delta], Response], context: rpc.Context
-    ) -> Response:
-        """Writes a stream's pieces and returns its last message, or returns the whole response."""
-        reading, last = Reading(), word(Delta())
+    async def _whole(self, request: ClientRequest, response: Response) -> Response:
+        reading, deltas = Reading(), list[Delta]()
 
-        async def emit(data: bytes) -> None:
-            for delta in reading.deltas(data):
-                if not request.stream:
-                    last.CopyFrom(word(delta))
-                elif delta.content or delta.reasoning_content or delta.tool_calls:
-                    await context.write(word(delta))
+        async def keep(data: bytes) -> None:
+            deltas.extend(reading.deltas(data))
 
-        await self._gateway.generate(request, emit)
-        typed.finish(last, reading)
-        return last
+        await self._gateway.generate(request, keep)
+        typed.fill(response, deltas)
+        typed.finish(response, reading)
+        return response
+
+    async def _stream(self, request: ClientRequest, kind: type[Response], context: rpc.Context) -> None:
+        reading = Reading()
+
+        async def write(data: bytes) -> None:
+            deltas = reading.deltas(data)
+            if any(delta.content or delta.reasoning_content or delta.tool_calls for delta in deltas):
+                typed.fill(piece := kind(), deltas)
+                await context.write(piece)
+
+        await self._gateway.generate(request, write)
+        typed.finish(last := kind(), reading)
+        await context.write(last)
 
     async def Chat(self, request: api.ChatRequest, context: rpc.Context) -> api.ChatResponse:
         async with _call(context, self._keys.tenant) as tenant:
-            return await self._answer(typed.read_chat(request, tenant), typed.chat_response, context)
+            return await self._whole(typed.read_chat(request, tenant), api.ChatResponse())
 
     async def StreamChat(self, request: api.ChatRequest, context: rpc.Context) -> None:  # type: ignore[override]
         async with _call(context, self._keys.tenant) as tenant:
-            parsed = typed.read_chat(request, tenant, stream=True)
-            await context.write(await self._answer(parsed, typed.chat_response, context))
+            await self._stream(typed.read_chat(request, tenant, stream=True), api.ChatResponse, context)
 
     async def Complete(self, request: api.CompleteRequest, context: rpc.Context) -> api.CompleteResponse:
         async with _call(context, self._keys.tenant) as tenant:
-            return await self._answer(typed.read_completion(request, tenant), typed.complete_response, context)
+            return await self._whole(typed.read_completion(request, tenant), api.CompleteResponse())
 
     async def StreamComplete(self, request: api.CompleteRequest, context: rpc.Context) -> None:  # type: ignore[override]
         async with _call(context, self._keys.tenant) as tenant:
-            parsed = typed.read_completion(request, tenant, stream=True)
-            await context.write(await self._answer(parsed, typed.complete_response, context))
+            await self._stream(typed.read_completion(request, tenant, stream=True), api.CompleteResponse, context)
 
     async def Tokenize(self, request: api.TokenizeRequest, context: rpc.Context) -> api.TokenizeResponse:
         async with _call(context, self._keys.tenant):
@@ -93,7 +98,7 @@ class Inference(inference_pb2_grpc.InferenceServicer):
                 parsed = typed.read_completion(request.completion, tenant)
             else:
                 raise BadRequest("give `chat` or `completion`")
-            done = await self._gateway.warm(next(parsed.tasks))
+            done = await self._gateway.warm(parsed)
             return api.WarmResponse(usage=api.Usage(prompt_tokens=done.prompt_tokens, cached_tokens=done.reused_tokens))
 
 

@@ -1,6 +1,6 @@
 """The one form that every request takes, whichever API it came by."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from kvmesh.v1 import worker_pb2 as pb
@@ -40,6 +40,8 @@ class ClientRequest:
     choices: int
     # Made one at a time, since each repeats the body.
     tasks: Iterator[Task]
+    # The same request in a form that more chat templates take, for when the engine refuses this one.
+    plainer: "Callable[[], ClientRequest] | None" = None
 
     @classmethod
     def of(cls, task: Task) -> "ClientRequest":

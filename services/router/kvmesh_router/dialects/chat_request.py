@@ -4,6 +4,7 @@ Equal input gives equal bytes, so a conversation's next turn extends its last.
 """
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import msgspec
 from msgspec import Raw, Struct
@@ -47,6 +48,11 @@ class Call(Struct, tag="function", tag_field="type"):
 
     @classmethod
     def of(cls, call_id: str, name: str, arguments: str) -> "Call":
+        try:
+            msgspec.json.decode(arguments, type=Raw)
+        except (msgspec.DecodeError, RecursionError):
+            # A call that was cut off stays in the history, where the engine would refuse it in every later turn.
+            arguments = "{}"
         return cls(call_id, _Invocation(name, arguments))
 
 
@@ -67,6 +73,11 @@ class Message(Struct, omit_defaults=True):
         if len(texts) == len(kept):
             return cls(role, ("" if role == "assistant" else "\n\n").join(texts), tool_call_id=tool_call_id)
         return cls(role, [_Text(part) if isinstance(part, str) else part for part in kept], tool_call_id=tool_call_id)
+
+    def parts(self) -> list[Part]:
+        if isinstance(self.content, str):
+            return [self.content]
+        return [part.text if isinstance(part, _Text) else part for part in self.content]
 
 
 class _Function(Struct):
@@ -94,6 +105,7 @@ class Settings(Struct, kw_only=True, omit_defaults=True):
     top_k: int | None = None
     min_p: float | None = None
     seed: int | None = None
+    logit_bias: object = None
     ignore_eos: bool | None = None
     chat_template_kwargs: dict[str, object] | None = None
 
@@ -128,7 +140,15 @@ class ChatRequest(Settings):
         self.chat_template_kwargs = {"enable_thinking": False, **(self.chat_template_kwargs or {})}
 
     def parsed(self, tenant: bytes) -> ClientRequest:
-        return engine_request.parse(msgspec.json.encode(self), pb.ENDPOINT_CHAT, tenant)
+        def parse(messages: list[Message]) -> ClientRequest:
+            # Unless it streams, the engine repeats the beginning of a reply that the client supplied.
+            stream = self.stream or any(message.role == "assistant" for message in messages[-1:])
+            body = msgspec.json.encode(msgspec.structs.replace(self, messages=messages, stream=stream or None))
+            return engine_request.parse(body, pb.ENDPOINT_CHAT, tenant)
+
+        if not any(message.role == "system" for message in self.messages[1:]):
+            return parse(self.messages)
+        return replace(parse(self.messages), plainer=lambda: parse(_said_by_the_user(self.messages)))
 
 
 def is_given(value: Raw) -> bool:
@@ -143,3 +163,15 @@ def _one_opening(messages: Sequence[Message]) -> list[Message]:
             break
         texts.append(message.content)
     return [*([Message.of("system", texts)] if any(texts) else []), *messages[len(texts) :]]
+
+
+def _said_by_the_user(messages: Sequence[Message]) -> list[Message]:
+    """Keeps later system messages in place as part of the user's turn, for templates that refuse them."""
+    kept = list(messages[:1])
+    for message in messages[1:]:
+        last = kept[-1]
+        if (last.role, message.role) in (("user", "system"), ("tool", "system"), ("user", "user")):
+            kept[-1] = Message.of(last.role, [*last.parts(), *message.parts()], last.tool_call_id)
+        else:
+            kept.append(Message.of("user", message.parts()) if message.role == "system" else message)
+    return kept

@@ -67,7 +67,7 @@ class ResponsesReply(BlockReply):
     def __init__(self, request: ResponsesRequest, echo: _Echo) -> None:
         super().__init__(request.model, stream=bool(request.stream))
         self._echo = echo
-        self._tools = {each.tool.function.name: each for each in offered(request.tools or [])}
+        self._tools = {each.tool.function.name: each for each in offered(request)}
         self._created = int(time.time())
         self._numbers = itertools.count()
         self._started = False

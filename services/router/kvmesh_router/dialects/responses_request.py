@@ -47,6 +47,7 @@ class _Item(Struct):
     arguments: str = "{}"
     input: str = ""
     output: str | list[_Part] | None = None
+    tools: list[_Tool] = []
 
 
 class _Text(Struct):
@@ -81,12 +82,18 @@ class Offered:
     tool: Tool
 
 
-def offered(tools: list[_Tool], namespace: str | None = None) -> Iterator[Offered]:
+def offered(request: ResponsesRequest) -> list[Offered]:
+    # For its newest models Codex sends its tools as an `additional_tools` item.
+    added = [] if isinstance(request.input, str) else [tool for item in request.input for tool in item.tools]
+    return list(_callable([*(request.tools or ()), *added]))
+
+
+def _callable(tools: list[_Tool], namespace: str | None = None) -> Iterator[Offered]:
     """Other types of tool are run by OpenAI's servers, and are left out."""
     for tool in tools:
         name = _qualified(namespace, tool.name)
         if tool.type == "namespace":
-            yield from offered(tool.tools, tool.name)
+            yield from _callable(tool.tools, tool.name)
         elif tool.type == "function":
             yield Offered(tool.name, namespace, False, Tool.of(name, tool.description, tool.parameters))
         elif tool.type == "custom":
@@ -102,8 +109,9 @@ def translate(request: ResponsesRequest) -> ChatRequest:
     messages = [Message.of("system", [request.instructions or ""])]
     items = [_Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
     for index, item in enumerate(items):
-        _append(messages, _message(item, f"input[{index}]"))
-    chat = ChatRequest.of(request, messages, [each.tool for each in offered(request.tools or [])])
+        if item.type != "additional_tools":
+            _append(messages, _message(item, f"input[{index}]"))
+    chat = ChatRequest.of(request, messages, [each.tool for each in offered(request)])
     chat.max_tokens, chat.parallel_tool_calls = request.max_output_tokens, request.parallel_tool_calls
     if isinstance(request.tool_choice, _Tool):
         chat.require_tool(request.tool_choice.name)

@@ -1,5 +1,7 @@
 """The messages of `kvmesh.v1.Inference`, to and from the engine's JSON."""
 
+from collections.abc import Sequence
+
 import msgspec
 from msgspec import Raw
 
@@ -31,7 +33,7 @@ def _message(message: api.ChatMessage) -> Message:
         raise BadRequest(f"`messages.role` must be one of {', '.join(_ROLES)}")
     translated = Message.of(message.role, [message.content, *map(Image.at, message.images)], message.tool_call_id)
     translated.reasoning_content = message.reasoning
-    translated.tool_calls = [Call.of(call.id, call.name, call.arguments_json or "{}") for call in message.tool_calls]
+    translated.tool_calls = [Call.of(call.id, call.name, call.arguments_json) for call in message.tool_calls]
     return translated
 
 
@@ -58,16 +60,19 @@ def read_completion(request: api.CompleteRequest, tenant: bytes, *, stream: bool
     return engine_request.parse(msgspec.json.encode(body), pb.ENDPOINT_COMPLETION, tenant)
 
 
-def chat_response(delta: Delta) -> api.ChatResponse:
-    message = api.ChatMessage(role="assistant", content=delta.content or "", reasoning=delta.reasoning_content or "")
-    for position, call in enumerate(delta.tool_calls):
-        index = position if call.index is None else call.index
-        message.tool_calls.add(index=index, id=call.id, name=call.function.name, arguments_json=call.function.arguments)
-    return api.ChatResponse(message=message)
-
-
-def complete_response(delta: Delta) -> api.CompleteResponse:
-    return api.CompleteResponse(text=delta.content or "")
+def fill(response: api.ChatResponse | api.CompleteResponse, deltas: Sequence[Delta]) -> None:
+    text = "".join(delta.content or "" for delta in deltas)
+    if isinstance(response, api.CompleteResponse):
+        response.text = text
+        return
+    reasoning = "".join(delta.reasoning_content or "" for delta in deltas)
+    calls: dict[int, api.ToolCall] = {}
+    for position, piece in (pair for delta in deltas for pair in enumerate(delta.tool_calls)):
+        index = position if piece.index is None else piece.index
+        call = calls.setdefault(index, api.ToolCall(index=index, id=piece.id, name=piece.function.name))
+        call.arguments_json += piece.function.arguments
+    message = api.ChatMessage(role="assistant", content=text, reasoning=reasoning, tool_calls=calls.values())
+    response.message.CopyFrom(message)
 
 
 def finish(response: api.ChatResponse | api.CompleteResponse, reading: Reading) -> None:
