@@ -107,11 +107,21 @@ class EngineFacts:
     probe: Usage
     probe_bytes: int
     sketch: bytes
+    # Whether others use the engine too: any step may then empty idle slots, and reuse state that is not ours.
+    shared: bool = False
+    # Whether a request for another model can unload it.
+    swappable: bool = False
+    # Whether it saves to a folder that we cannot reach.
+    snapshots: bool = False
+    # For a shared engine: what is kept of its state, and what would improve that.
+    advice: str = ""
 
     @property
     def storage(self) -> str:
         if not self.layout:
             return ""
+        if self.snapshots:
+            return "snapshots"
         return "rows" if self.layout.rewinds else "rows and checkpoints" if self.layout.full else "checkpoints"
 
 
@@ -155,5 +165,11 @@ class Engine(Protocol):
     async def restore(self, slot: int, file: Path) -> float:
         """The reverse of `save`. After StateRefused the slot is empty."""
 
+    async def lost_slots(self) -> set[int]:
+        """The slots that no longer hold what their last step left."""
+
+    def keep_apart(self) -> None:
+        """From now on a step reuses only what its own slot holds."""
+
     async def failed(self) -> str:
-        """Returns, with the reason, once the engine has died or hangs."""
+        """Returns, with the reason, once this run is over: the engine has died, hangs or was unloaded."""

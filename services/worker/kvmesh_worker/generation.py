@@ -30,7 +30,7 @@ class Generation:
     def __init__(
         self,
         cache: SlotCache,
-        peers: Peers,
+        peers: Peers | None,
         message: pb.GenerateRequest,
         request: Request,
         emit: Emit,
@@ -220,6 +220,8 @@ class Generation:
         return wait
 
     async def _from_peers(self, wanted: Tokens, resident: int, stored: int) -> Detour | None:
+        if not self._peers:
+            return None
         meter, have = self._cache.meter, max(resident, stored)
         offers = await self._peers.offers(self._namespace, wanted, have, meter.rates, self._tried)
         self._fork = max([self._fork, *(offer.fork for offer, _ in offers)])

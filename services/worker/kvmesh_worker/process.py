@@ -2,7 +2,8 @@
 
 import shutil
 import time
-from contextlib import AsyncExitStack
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,11 +17,15 @@ from kvmesh.trust import Trust, ensure_secret
 from kvmesh.v1 import worker_pb2, worker_pb2_grpc
 from kvmesh.v1.indexer_pb2 import Member
 from kvmesh_worker.archive import Archive
+from kvmesh_worker.attach.remote import Target, connect
+from kvmesh_worker.attach.start import attach
+from kvmesh_worker.engine import Engine
 from kvmesh_worker.llama.flags import Launch
 from kvmesh_worker.llama.identity import FileFacts
 from kvmesh_worker.llama.start import run_llama_server
 from kvmesh_worker.service import WorkerService
 from kvmesh_worker.staging import Staging
+from kvmesh_worker.standby import Standby
 from kvmesh_worker.store.store import ChunkStore
 from kvmesh_worker.worker import Worker
 
@@ -29,7 +34,7 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class WorkerSettings:
-    launch: Launch
+    launch: Launch | Target
     data_dir: Path
     host: str
     port: int
@@ -54,13 +59,32 @@ async def _report_health(server: rpc.Server, worker: Worker) -> None:
         await worker.changed.wait(since=seen)
 
 
+StartEngine = Callable[[Archive, Standby], AbstractAsyncContextManager[Engine]]
+
+
+async def open_engines(
+    stack: AsyncExitStack, source: Launch | Target, folder: Path, staging_bytes: int, neighbours: int = 1
+) -> tuple[Staging, StartEngine]:
+    """Where the engine's slot files lie, and how to get a run of it. Both last as long as `stack`."""
+    given, known = source.slot_dir if isinstance(source, Target) else None, FileFacts(folder / "files.json")
+    slot_dir = given or stack.enter_context(scratch_folder())
+    memory = min(staging_bytes, shutil.disk_usage(slot_dir).free // (2 * neighbours)) if in_memory(slot_dir) else 0
+    if isinstance(source, Launch):
+        staging = Staging(slot_dir, folder / "staging", memory)
+        return staging, lambda archive, _: run_llama_server(source, slot_dir, archive, known)
+    # A server in a container could not follow a link out of its folder.
+    staging = Staging(slot_dir, None, memory, prefix=f"kvmesh-{ensure_secret(folder / 'id', length=4)}-")
+    staging.sweep()
+    stack.callback(staging.sweep)
+    transport = await stack.enter_async_context(connect())
+    return staging, lambda archive, standby: attach(transport, source, archive, known, standby)
+
+
 async def run(settings: WorkerSettings) -> None:
     stop, changed = stop_signal(), Notifier()
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(data_folder(settings.data_dir))
-        slot_dir = stack.enter_context(scratch_folder())
-        memory = shutil.disk_usage(slot_dir).free // (2 * settings.neighbours) if in_memory(slot_dir) else 0
-        staging = Staging(slot_dir, folder / "staging", min(memory, settings.staging_bytes))
+        staging, start = await open_engines(stack, settings.launch, folder, settings.staging_bytes, settings.neighbours)
         store = await in_thread(ChunkStore, folder, changed, quota=settings.cache_bytes, neighbours=settings.neighbours)
 
         member = Member(id=ensure_secret(folder / "id", length=4), epoch=time.time_ns() // 1_000_000)
@@ -78,7 +102,7 @@ async def run(settings: WorkerSettings) -> None:
             await stop.wait()
             await worker.stop()
 
-        engine = partial(run_llama_server, settings.launch, slot_dir, worker.archive, FileFacts(folder / "files.json"))
+        engine = partial(start, worker.archive, worker.standby)
         await race(
             until_stopped(), worker.supervise(engine), worker.publisher.run(changed), _report_health(server, worker)
         )

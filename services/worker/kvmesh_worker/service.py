@@ -47,9 +47,13 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
     async def _running(self, context: rpc.Context) -> SlotCache:
         rpc.adopt_request_id(context)
-        if not self._worker.cache:
+        try:
+            cache = await self._worker.running()
+        except ApiError as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, error.message)
+        if not cache:
             await context.abort(grpc.StatusCode.UNAVAILABLE, "the engine is not running")
-        return self._worker.cache
+        return cache
 
     async def Watch(self, request: pb.WatchRequest, context: rpc.Context) -> None:  # type: ignore[override]
         worker = self._worker
@@ -100,14 +104,14 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
 
     async def _serve(self, message: pb.GenerateRequest, outbox: Outbox) -> str:
         """Returns why the engine failed, if it did."""
-        worker, cache = self._worker, self._worker.cache
+        worker, cache = self._worker, None
 
         def tell(event: pb.GenerateEvent) -> None:
             event.status.CopyFrom(worker.status())
             outbox.put(event)
 
         try:
-            if not cache:
+            if not (cache := await worker.running()):
                 raise TurnedAway
             self._admit(cache, message)
             request = Request.decode(message.endpoint, message.body)

@@ -13,7 +13,7 @@ from kvmesh_worker.decisions import Offer
 from kvmesh_worker.engine import Engine, EngineDown
 from kvmesh_worker.meter import Meter
 from kvmesh_worker.slot_queue import SlotQueue
-from kvmesh_worker.slots import Fork, Job, Slot
+from kvmesh_worker.slots import Fork, Held, Job, Slot
 
 # Bytes a second that idle saves may write, on average, when staging is on disk.
 _IDLE_DISK_RATE = 5e6
@@ -48,7 +48,7 @@ class SlotCache:
         """A free slot in which a request can run unrendered, since no other place holds more of it."""
         facts = self.engine.facts
         # State that does not rewind must stop at a checkpoint, for which its tokens are needed.
-        if not (previous_turn and facts.survives_repeats) or (facts.layout and not rewinds(namespace)):
+        if not (previous_turn and facts.survives_repeats) or (facts.layout and not facts.layout.rewinds):
             return None
         for slot in self.slots:
             held = slot.held
@@ -69,6 +69,8 @@ class SlotCache:
         slot.job = job
         self.changed.notify()
         try:
+            if self.engine.facts.shared:
+                await self._before_sharing(job)
             async with slot.lock:
                 yield
         finally:
@@ -76,6 +78,38 @@ class SlotCache:
             self.changed.notify()
             if job.forks:
                 self._saves.spawn(self._save_for(slot, job.forks))
+
+    async def _before_sharing(self, job: Job) -> None:
+        """Saves the idle slots, if that pays, since a shared engine may empty any of them for the job."""
+        if job.namespace != self.engine.facts.namespace:
+            self.engine.keep_apart()
+        for slot in self.slots:
+            held = slot.held
+            worthwhile = decisions.saves(held.saved, held.length, self.meter.rates, stalled=len(self.jobs))
+            if held.unsaved and not slot.job and worthwhile:
+                await self.save(slot)
+
+    def step_end(self, job: Job, stops: list[int]) -> int | None:
+        if self.engine.facts.shared:
+            # A part of the prompt would cut back what such an engine holds of the whole.
+            return min((stop for stop in stops if job.done < stop <= job.limit), default=None)
+        return decisions.step_end(job.done, job.limit, stops, self.meter.rates)
+
+    async def refresh(self) -> None:
+        """Forgets what idle slots have lost. Raises EngineDown if the engine's run is over."""
+        before = [slot.held for slot in self.slots]
+        for number in await self.engine.lost_slots():
+            slot = self.slots[number]
+            if slot.held is before[number] and not (slot.job or slot.lock.locked()):
+                slot.held = Held()
+
+    def computed_here(self, namespace: Name, prompt: Tokens) -> int:
+        """How much of the prompt our own requests are known to have computed."""
+        helds = [slot.held for slot in self.slots if slot.held.storable]
+        shared = [(held, held.shared(namespace, prompt)) for held in helds]
+        resident = (held.length if count == len(held.tokens) > 0 else count for held, count in shared)
+        stored = self.archive.longest(namespace, prompt), self.archive.store.tree.rows(namespace, prompt).length
+        return max([*stored, *resident])
 
     def offers(self, namespace: Name, wanted: Tokens) -> list[tuple[Offer, Slot]]:
         """What each slot could contribute to the prompt, if it were saved."""

@@ -1,15 +1,20 @@
 """A request's steps inside its leased slot: save what is there, restore, compute the prompt, reply."""
 
+import math
 import time
+from contextlib import suppress
 from dataclasses import replace
 
 from kvmesh.errors import ApiError
 from kvmesh.prefix import Tokens, rewinds
 from kvmesh.tasks import uninterrupted
 from kvmesh_worker import decisions
-from kvmesh_worker.engine import Emit, Prompt, Request, Usage
+from kvmesh_worker.engine import Emit, EngineDown, Prompt, Request, Usage
 from kvmesh_worker.slot_cache import SlotCache
 from kvmesh_worker.slots import BOUNDARY_MARGIN, Held, Job, Slot
+
+# Unrelated prompts have about this much in common: the template's first tokens, and a word or two.
+_OPENING_TOKENS = 16
 
 
 def boundary(prompt_end: int, header: int) -> int:
@@ -63,9 +68,7 @@ class SlotRun:
         anchors, media = await self._anchors(fork), self._prompt.media
         # Beyond the limit there is an image, or state that cannot be taken back.
         stops = [*anchors, job.limit] if warm or media or not rewinds(self._namespace) else []
-        while end := decisions.step_end(
-            job.done, job.limit, stops + [len(f.tokens) for f in job.forks], cache.meter.rates
-        ):
+        while end := cache.step_end(job, stops + [len(fork.tokens) for fork in job.forks]):
             job.step_end, job.pauses = end, True
             await uninterrupted(self._step(job.prompt[:end]))
             # A later save reaches back to here if the engine keeps checkpoints of its own and saves them too.
@@ -87,9 +90,15 @@ class SlotRun:
         # Below its floor the slot lacks cells, which with --swa-full the engine would not notice.
         return held.namespace == self._namespace and held.shared(self._namespace, prompt[:-1]) >= held.floor
 
+    def _ours(self, prompt: Tokens) -> float:
+        """The most that a step may reuse and still be stored. Other clients' state may have been shifted."""
+        if not self._engine.facts.shared:
+            return math.inf
+        return self._cache.computed_here(self._namespace, prompt) + _OPENING_TOKENS
+
     async def _step(self, tokens: Tokens) -> None:
         slot, before = self._slot, self._slot.held
-        reuse = self._may_reuse(before, tokens)
+        reuse, ours = self._may_reuse(before, tokens), self._ours(tokens)
         slot.held = before.surviving(self._namespace, tokens)
         try:
             usage = await self._engine.prefill(slot.id, tokens, reuse=reuse)
@@ -97,7 +106,8 @@ class SlotRun:
             slot.held = before if error.status < 500 else Held()
             raise
         saved, floor = min(before.saved, usage.reused), min(before.floor, usage.reused)
-        slot.held = Held(self._namespace, tokens, prompt_end=len(tokens), saved=saved, storable=True, floor=floor)
+        storable = usage.reused <= ours
+        slot.held = Held(self._namespace, tokens, prompt_end=len(tokens), saved=saved, storable=storable, floor=floor)
         self._measure(usage)
         self._job.done, self._earlier = len(tokens), usage.after(self._earlier)
 
@@ -108,6 +118,7 @@ class SlotRun:
     async def generate(self, emit: Emit, turn: bytes) -> Usage:
         slot, job, prompt, before = self._slot, self._job, self._prompt, self._slot.held
         reuse = self._may_reuse(before, prompt.tokens) if prompt else before.namespace == self._namespace
+        ours = self._ours(prompt.tokens if prompt else before.tokens)
         # Of a prompt that was not rendered, we learn only afterwards how much of the slot it kept.
         slot.held = before.surviving(self._namespace, prompt.tokens) if prompt else replace(before, turn=b"")
 
@@ -122,15 +133,22 @@ class SlotRun:
             raise
         except BaseException:
             slot.held = self._interrupted(before)
+            # The engine has not said how much it reused.
+            slot.held = replace(slot.held, storable=slot.held.storable and not self._engine.facts.shared)
             raise
         finally:
             slot.used = time.monotonic()
         total = usage.after(self._earlier)
         frontier = total.computed > 1 or (before.frontier and before.turn == turn)
         slot.held = replace(self._finished(before, usage), turn=turn, frontier=frontier)
+        slot.held = replace(slot.held, storable=slot.held.storable and usage.reused <= ours)
         self._measure(usage)
         self._cache.meter.reply.add(1, usage.generate_seconds)
         self._cache.meter.service.add(1, time.monotonic() - job.started)
+        # The client's next request may be for another model, which leaves no time for an idle save.
+        if self._engine.facts.swappable and slot.held.unsaved and self._pays(slot.held.saved, slot.held.length):
+            with suppress(EngineDown):
+                await self._cache.save_leased(slot)
         return total
 
     def _finished(self, before: Held, usage: Usage) -> Held:

@@ -42,16 +42,24 @@ class StagedFile:
 
 
 class Staging:
-    def __init__(self, slot_dir: Path, disk_dir: Path, memory_budget: int) -> None:
-        shutil.rmtree(disk_dir, ignore_errors=True)
-        disk_dir.mkdir(mode=0o700, exist_ok=True)
+    def __init__(self, slot_dir: Path, disk_dir: Path | None, memory_budget: int, prefix: str = "") -> None:
+        """Without a `disk_dir` every file lies in the slot folder, where `prefix` tells ours from others'."""
+        if disk_dir:
+            shutil.rmtree(disk_dir, ignore_errors=True)
+            disk_dir.mkdir(mode=0o700, exist_ok=True)
+        self.prefix = prefix
         self._slot_dir = slot_dir
-        self._disk_dir = disk_dir.absolute()
+        self._disk_dir = disk_dir.absolute() if disk_dir else slot_dir
         self._budget = memory_budget
         # Least recently used first.
         self._files: list[StagedFile] = []
         self._numbers = itertools.count()
         self._allocating = asyncio.Lock()
+
+    def sweep(self) -> None:
+        """Deletes our files from the slot folder, also those that a crash left."""
+        for path in self._slot_dir.glob(f"{self.prefix}*.slot"):
+            path.unlink(missing_ok=True)
 
     def fits_in_memory(self, size: int) -> bool:
         return size <= self._budget
@@ -119,10 +127,10 @@ class Staging:
         return self._create(in_memory=False)
 
     def _create(self, *, in_memory: bool) -> StagedFile:
-        path = self._slot_dir / f"{next(self._numbers)}.slot"
+        path = self._slot_dir / f"{self.prefix}{next(self._numbers)}.slot"
         real = path if in_memory else self._disk_dir / path.name
         real.touch(mode=0o600)
-        if not in_memory:
+        if real != path:
             path.symlink_to(real)
         self._files.append(StagedFile(path, 0, in_memory))
         return self._files[-1]

@@ -10,6 +10,7 @@ from contextlib import AbstractAsyncContextManager, suppress
 import grpc
 import structlog
 
+from kvmesh.cost import Rates
 from kvmesh.errors import SetupError
 from kvmesh.prefix import Name, chunk_names
 from kvmesh.tasks import Background, Notifier, race
@@ -22,10 +23,14 @@ from kvmesh_worker.engine import Engine, EngineDown, EngineFacts
 from kvmesh_worker.peers import Peers
 from kvmesh_worker.publisher import Publisher
 from kvmesh_worker.slot_cache import SlotCache
+from kvmesh_worker.snapshots import Snapshots
+from kvmesh_worker.standby import Standby
 
 log = structlog.get_logger()
 
 _LONGEST_BACKOFF = 30
+# Placement needs some rates for a model that is not loaded.
+_UNMEASURED = Rates(prefill=(0.001,), decode=0.01, save=0, restore=0, token_bytes=0)
 
 
 class Worker:
@@ -41,6 +46,7 @@ class Worker:
         self.requests = Background()
         # None while no engine runs; the store is served to peers all the same.
         self.cache: SlotCache | None = None
+        self.standby = Standby(changed)
         self.stopping = False
         self._facts: EngineFacts | None = None
         self._draining: asyncio.Task[None] | None = None
@@ -50,7 +56,7 @@ class Worker:
     def state(self) -> pb.State.ValueType:
         if self._draining:
             return pb.STATE_DRAINED if self._draining.done() else pb.STATE_DRAINING
-        return pb.STATE_READY if self.cache else pb.STATE_STARTING
+        return pb.STATE_READY if self.cache or self.standby.model else pb.STATE_STARTING
 
     def status(self) -> pb.Status:
         store, facts, cache = self.archive.store, self._facts, self.cache
@@ -59,6 +65,10 @@ class Worker:
         if facts:
             status.model, status.namespace, status.renderer = facts.model, facts.namespace, facts.renderer
             status.context, status.storage = facts.context, facts.storage
+        if self.standby.model and not cache:
+            status.model = self.standby.model
+            status.rates.CopyFrom(_UNMEASURED.to_message())
+            status.slots.add()
         if cache:
             rates = cache.meter.rates
             status.engine_pid = cache.engine.facts.pid
@@ -76,6 +86,20 @@ class Worker:
                     turn=slot.held.turn,
                 )
         return status
+
+    async def running(self) -> SlotCache | None:
+        """The cache of an engine that can take a request now. Raises ApiError if a model on standby cannot load."""
+        while self.cache or self.standby.model:
+            if not (cache := self.cache):
+                await self.standby.ask()
+                continue
+            try:
+                await cache.refresh()
+                return cache
+            except EngineDown:
+                while self.cache is cache:
+                    await self.changed.wait()
+        return None
 
     def _names_in_slots(self) -> tuple[set[Name], set[Name]]:
         if not self.cache:
@@ -95,17 +119,22 @@ class Worker:
                 if not self._facts:
                     raise
                 log.error("the engine cannot start again", reason=str(error))
-            backoff = 0 if time.monotonic() - started > 2 * _LONGEST_BACKOFF else backoff
+            backoff = 0 if self.standby.model or time.monotonic() - started > 2 * _LONGEST_BACKOFF else backoff
             await asyncio.sleep(backoff)
             backoff = min(_LONGEST_BACKOFF, 2 * backoff or 0.25)
 
     async def _run(self, engine: Engine) -> None:
         async def watch() -> None:
-            log.error("restarting the engine", reason=await engine.failed())
+            reason = await engine.failed()
+            if facts.shared:
+                log.info("the server's slots are gone", reason=reason)
+            else:
+                log.error("restarting the engine", reason=reason)
 
         self._facts = facts = engine.facts
         self.peers.sketch = facts.sketch
-        self.cache = cache = SlotCache(engine, self.archive, self.changed)
+        archive = Snapshots(self.archive, facts) if facts.snapshots else self.archive
+        self.cache = cache = SlotCache(engine, archive, self.changed)
         cache.queue.open = not self._draining
         log.info("engine ready", model=facts.model, slots=facts.slots, context=facts.context, engine_pid=facts.pid)
         self.changed.notify()

@@ -39,7 +39,6 @@ _HANG_SECONDS = 10
 class LlamaServer:
     facts: EngineFacts
     api: Api
-    process: Child
     media_marker: str
     # b9222 and older do not stop an abandoned request that is not streamed while any other one is running.
     cancels_only_streams: bool
@@ -151,6 +150,19 @@ class LlamaServer:
             # b9222 may leave cells allocated.
             await self.api.slot_action(slot, "erase")
             raise
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrivateServer(LlamaServer):
+    """One that we started, and that nobody else can reach."""
+
+    process: Child
+
+    async def lost_slots(self) -> set[int]:
+        return set()
+
+    def keep_apart(self) -> None:
+        """Every request is pinned to its slot already."""
 
     async def failed(self) -> str:
         await race(self.process.wait(), self._hung())

@@ -1,4 +1,4 @@
-"""llama-server's HTTP API, over its private Unix socket."""
+"""llama-server's HTTP API."""
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -30,22 +30,37 @@ def _reaching() -> Iterator[None]:
 
 
 class Api:
-    def __init__(self, socket: Path) -> None:
+    def __init__(self, transport: httpx.AsyncHTTPTransport) -> None:
+        self._transport = transport
+
+    @classmethod
+    def at_socket(cls, socket: Path) -> "Api":
         # The engine closes a connection after 5 idle seconds; we let go of it first.
         limits = httpx.Limits(max_connections=None, keepalive_expiry=4)
-        self._transport = httpx.AsyncHTTPTransport(uds=str(socket), limits=limits, verify=False)
+        return cls(httpx.AsyncHTTPTransport(uds=str(socket), limits=limits, verify=False))
 
     async def close(self) -> None:
         await self._transport.aclose()
 
-    async def _send(self, path: str, body: Mapping[str, object] | None) -> httpx.Response:
-        url = f"http://localhost{path}"
+    @staticmethod
+    def _build(url: str, body: Mapping[str, object] | None) -> httpx.Request:
         if body is None:
-            request = httpx.Request("GET", url)
-        else:
-            headers = _LAST_JSON if msgspec.json.encode(body.get("stream")) == b"true" else _JSON
-            request = httpx.Request("POST", url, content=msgspec.json.encode(body), headers=headers)
-        response = await self._transport.handle_async_request(request)
+            return httpx.Request("GET", url)
+        headers = _LAST_JSON if msgspec.json.encode(body.get("stream")) == b"true" else _JSON
+        return httpx.Request("POST", url, content=msgspec.json.encode(body), headers=headers)
+
+    def _request(self, path: str, body: Mapping[str, object] | None) -> httpx.Request:
+        return self._build(f"http://localhost{path}", body)
+
+    def _aim(self, slot: int) -> replies.Json:
+        """The fields that make a request run in that slot."""
+        return {"id_slot": slot}
+
+    async def _still_running(self, slot: int) -> bool:
+        return bool(msgspec.json.decode(await self.read("/slots"))[slot]["is_processing"])
+
+    async def _send(self, path: str, body: Mapping[str, object] | None) -> httpx.Response:
+        response = await self._transport.handle_async_request(self._request(path, body))
         if response.status_code != 200:
             replies.decode(await response.aread())
             raise EngineRefusal(response.status_code, response.content)
@@ -62,7 +77,7 @@ class Api:
     async def occupy(self, slot: int, path: str, body: Mapping[str, object]) -> AsyncIterator[httpx.Response]:
         """Runs a request in a slot. However the block is left, the slot is idle afterwards."""
         admitted = asyncio.get_running_loop().time() + _ADMISSION_SECONDS
-        sending = asyncio.create_task(self._send(path, {**body, "id_slot": slot}))
+        sending = asyncio.create_task(self._send(path, {**body, **self._aim(slot)}))
         try:
             with _reaching():
                 yield await asyncio.shield(sending)
@@ -79,7 +94,7 @@ class Api:
             await response.aclose()
         pause = 0.01
         with suppress(EngineDown, ApiError):
-            while msgspec.json.decode(await self.read("/slots"))[slot]["is_processing"]:
+            while await self._still_running(slot):
                 await asyncio.sleep(pause)
                 # b9222 notices a closed connection only after a second without any reply, ours included.
                 pause = min(2 * pause, 1.25)
@@ -94,7 +109,7 @@ class Api:
     async def prefill(self, slot: int, tokens: Tokens, *, reuse: bool) -> Usage:
         # Even n_predict 0 samples a token, which is not added to the slot.
         body = {"prompt": tokens.ids(), "n_predict": 1, "cache_prompt": reuse, "response_fields": ["timings"]}
-        return replies.usage_of(await self.call("/completion", {**body, "temperature": 0, "id_slot": slot}))
+        return replies.usage_of(await self.call("/completion", {**body, "temperature": 0, **self._aim(slot)}))
 
     async def slot_action(self, slot: int, action: str, file: Path | None = None) -> replies.Json:
         try:

@@ -2,6 +2,7 @@
 
 import csv
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -129,7 +130,7 @@ def _section(launch: Launch, section: Attention) -> object:
     return planes, section.rotation or launch.user.environment.get("LLAMA_ATTN_ROT_DISABLE", "")
 
 
-def namespace(identity: Name, rows: bytes, folder: Path) -> Name:
+def namespace(identity: Name, rows: bytes, folder: Path, same: Callable[[bytes, bytes], bool] = agree) -> Name:
     """The first namespace of this identity that was created with such a sketch of the probe's `rows`, or a new one.
 
     Settings that we do not know of show in the rows. Nothing is deleted, so going back to them finds the cache again.
@@ -142,6 +143,6 @@ def namespace(identity: Name, rows: bytes, folder: Path) -> Name:
                 file.touch(mode=0o600)
                 file.write_bytes(rows)
             break
-        if agree(file.read_bytes(), rows):
+        if same(file.read_bytes(), rows):
             break
     return name

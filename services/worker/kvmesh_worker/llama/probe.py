@@ -22,6 +22,8 @@ log = structlog.get_logger()
 _TOKENS = 64
 _TEXT = "".join(f"Line {number}: the {word} is ready. " for number, word in enumerate(["cache", "river", "plan"] * 12))
 _FILE_BYTES = 1 << 20
+# In earlier formats a restore keeps the slot's old checkpoints, which can load another conversation's state.
+FIRST_SAFE_FORMAT = 4
 
 
 @dataclass(frozen=True)
@@ -37,18 +39,28 @@ class Probe:
     sketch: bytes = b""
 
 
-async def run_probe(api: Api, staging: Staging, slot: int = 0) -> Probe:
-    """Overwrites the slot."""
-    tokens = (await api.tokenize(_TEXT))[:_TOKENS]
-    try:
-        usage = await api.prefill(slot, tokens, reuse=False)
-    except ApiError:
-        # A model for embeddings completes nothing, and has no state.
-        return Probe(Usage(0, _TOKENS, 0.1))
+async def probe_tokens(api: Api) -> Tokens:
+    return (await api.tokenize(_TEXT))[:_TOKENS]
+
+
+async def compute_probe(api: Api, slot: int) -> Probe:
+    """Overwrites the slot, and saves nothing."""
+    tokens = await probe_tokens(api)
+    usage = await api.prefill(slot, tokens, reuse=False)
     # A run of milliseconds is mostly noise, so a fast engine gets a few more.
     for _ in range(4 if usage.compute_seconds < 0.1 else 0):
         usage = min(usage, await api.prefill(slot, tokens, reuse=False), key=lambda run: run.compute_seconds)
-    probe = Probe(usage, await _header_tokens(api))
+    return Probe(usage, await _header_tokens(api))
+
+
+async def run_probe(api: Api, staging: Staging, slot: int = 0) -> Probe:
+    """Overwrites the slot."""
+    tokens = await probe_tokens(api)
+    try:
+        probe = await compute_probe(api, slot)
+    except ApiError:
+        # A model for embeddings completes nothing, and has no state.
+        return Probe(Usage(0, _TOKENS, 0.1))
     try:
         async with staging.blank(_FILE_BYTES, recycle=False) as staged:
             await api.save(slot, staged.path)

@@ -13,14 +13,11 @@ from kvmesh.prefix import digest, rewinds
 from kvmesh_worker.archive import Archive
 from kvmesh_worker.engine import Engine, EngineDown, EngineFacts
 from kvmesh_worker.llama import flags, identity
-from kvmesh_worker.llama.adapter import LlamaServer
+from kvmesh_worker.llama.adapter import PrivateServer
 from kvmesh_worker.llama.api import Api
-from kvmesh_worker.llama.probe import Probe, run_probe
+from kvmesh_worker.llama.probe import FIRST_SAFE_FORMAT, Probe, run_probe
 from kvmesh_worker.llama.replies import Json
 from kvmesh_worker.sizing.gguf_header import read_header
-
-# In earlier formats a restore keeps the slot's old checkpoints, which can load another conversation's state.
-_FIRST_SAFE_FORMAT = 4
 
 
 @asynccontextmanager
@@ -29,7 +26,7 @@ async def run_llama_server(
 ) -> AsyncIterator[Engine]:
     """Raises SetupError, with the engine's last words, if it cannot start."""
     while True:
-        checkpoints = int(known.recall("slot-format", launch.program) or 0) >= _FIRST_SAFE_FORMAT
+        checkpoints = int(known.recall("slot-format", launch.program) or 0) >= FIRST_SAFE_FORMAT
         program, files = identity.signature(launch.program), identity.state_files(launch)
         signatures = list(map(identity.signature, files))
         async with _process(launch, slot_dir, checkpoints) as (process, api):
@@ -42,7 +39,7 @@ async def run_llama_server(
                 await process.stop(grace=1)
                 raise SetupError(f"llama-server cannot start: {error}\n{process.last_output()}") from error
             known.remember("slot-format", launch.program, program, str(probe.version))
-            safe = probe.version >= _FIRST_SAFE_FORMAT
+            safe = probe.version >= FIRST_SAFE_FORMAT
             if not safe and launch.user.number(flags.CHECKPOINTS):
                 raise SetupError(
                     "the engine flag --ctx-checkpoints is reserved on this llama-server: "
@@ -53,7 +50,7 @@ async def run_llama_server(
             if settled and signatures == list(map(identity.signature, files)):
                 facts = _facts(launch, process.pid, props, probe, hashes, archive.store.folder)
                 marker = props.get("media_marker", "<__media__>")
-                yield LlamaServer(facts, api, process, marker, not safe, set() if adapters else None)
+                yield PrivateServer(facts, api, marker, not safe, set() if adapters else None, process=process)
                 return
 
 
@@ -62,7 +59,7 @@ async def _process(launch: flags.Launch, slot_dir: Path, checkpoints: bool) -> A
     socket = slot_dir / "engine.sock"
     socket.unlink(missing_ok=True)
     command = launch.command(socket, slot_dir, checkpoints=checkpoints)
-    process, api = await Child.start(command, env=launch.user.environment, capture=True), Api(socket)
+    process, api = await Child.start(command, env=launch.user.environment, capture=True), Api.at_socket(socket)
     try:
         yield process, api
     finally:
@@ -80,7 +77,7 @@ async def _loaded(process: Child, api: Api) -> Json:
 
 
 def _facts(launch: flags.Launch, pid: int, props: Json, probe: Probe, hashes: list[str], folder: Path) -> EngineFacts:
-    header, layout, safe = read_header(launch.model), probe.layout, probe.version >= _FIRST_SAFE_FORMAT
+    header, layout, safe = read_header(launch.model), probe.layout, probe.version >= FIRST_SAFE_FORMAT
     namespace = identity.namespace(identity.identity(launch, hashes, header, layout, props), probe.sketch, folder)
     rendering = [props.get("chat_template"), *identity.engine_settings(launch, props)]
     recurrent = identity.is_recurrent(header) or bool(layout and (layout.recurrent_bytes or layout.opaque))

@@ -1,0 +1,1 @@
+"""A llama-server that the user runs, as an Engine."""

@@ -1,0 +1,241 @@
+"""One run of a llama-server that others use too, so that nothing in its slots can be taken for granted.
+
+The worker's slots are claims on the server's. Where it is safe, the server places a request itself, and so reuses all
+that it would have without us, its RAM cache included. A tag on the request shows afterwards where it ran.
+"""
+
+import asyncio
+import random
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import msgspec
+
+from kvmesh.errors import ApiError
+from kvmesh.prefix import Tokens, rewinds
+from kvmesh.tasks import in_thread, race
+from kvmesh_worker.attach.remote import TAG_FIELD, RemoteApi, tag_of
+from kvmesh_worker.engine import Emit, EngineDown, Request, StateRefused, Usage
+from kvmesh_worker.llama.adapter import LlamaServer
+from kvmesh_worker.llama.identity import signature
+from kvmesh_worker.llama.replies import Json
+from kvmesh_worker.slot_file import parse
+from kvmesh_worker.slot_file.layout import UnknownLayout
+from kvmesh_worker.staging import Staging
+
+POLL_SECONDS = 1
+
+
+def run_marks(props: Json, adapters: list[Json]) -> list[object]:
+    """What changes with a restart, another model or other adapters. The media marker is random in each process."""
+    marks = [props.get(name) for name in ("media_marker", "model_path", "build_info", "total_slots")]
+    with suppress(OSError):
+        # Waking from sleep loads the file again.
+        marks.append(signature(Path(props["model_path"])))
+    return [*marks, adapters]
+
+
+def last_task(slot: Json) -> int:
+    return int(slot.get("id_task", -1))
+
+
+def expendability(slot: Json) -> tuple[bool, bool, int]:
+    """Sorts the slot first whose loss would be felt least."""
+    return slot["is_processing"], bool(slot.get("n_prompt_tokens", "id_task" in slot)), last_task(slot)
+
+
+def _tag(value: float) -> float:
+    """One of the next floats above a sampler's learning rate: too near to change a reply, and shown by `/slots`."""
+    (bits,) = struct.unpack("<I", struct.pack("<f", value))
+    return float(struct.unpack("<f", struct.pack("<I", bits + random.randrange(1, 1 << 16)))[0])
+
+
+@dataclass(eq=False)
+class _Claim:
+    # The server's slot; None until it has been seen.
+    place: int | None
+    # The tag of the step that filled it; or after a restore, the slot's last task and the server's.
+    tag: float | None = None
+    task: int = -1
+    newest_task: int = -1
+    running: bool = False
+
+    def fits(self, slot: Json) -> bool:
+        return tag_of(slot) == self.tag if self.tag else (slot["id"], last_task(slot)) == (self.place, self.task)
+
+
+@dataclass
+class Sight:
+    """What was last seen of the server."""
+
+    marks: list[object]
+    adapters: list[Json]
+    # Empty if the server has --no-slots.
+    slots: list[Json]
+    claims: dict[int, _Claim] = field(default_factory=dict)
+    apart: bool = False
+    ending: str = ""
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SharedServer(LlamaServer):
+    api: RemoteApi
+    sight: Sight
+    staging: Staging
+    learning_rate: float
+    # Whether it may empty idle slots when a task starts, as it does with unified KV.
+    clears_idle: bool
+    # Whether a restore leaves the checkpoints of the slot's last conversation in place.
+    keeps_checkpoints: bool
+
+    def keep_apart(self) -> None:
+        self.sight.apart = True
+
+    @property
+    def _server_places(self) -> bool:
+        # b9222 reuses state across adapters, and restored state that does not rewind may only be extended.
+        return not (self.sight.apart or self.sight.adapters) and rewinds(self.facts.namespace)
+
+    def _end(self, reason: str) -> EngineDown:
+        self.sight.ending = self.sight.ending or reason
+        self.sight.ended.set()
+        return EngineDown(reason)
+
+    async def _look(self) -> None:
+        """Drops the claims that no longer hold. Raises EngineDown once this run is over."""
+        sight = self.sight
+        if sight.ending:
+            raise EngineDown(sight.ending)
+        settled = {slot: claim for slot, claim in sight.claims.items() if not claim.running}
+        newest = max(map(last_task, sight.slots), default=-1)
+        try:
+            if not (props := await self.api.props()):
+                raise EngineDown("the model sleeps or was unloaded")
+            adapters = await self.api.listing("/lora-adapters") if sight.adapters else []
+            slots = await self.api.listing("/slots") if sight.slots else []
+        except (EngineDown, ApiError) as error:
+            raise self._end(str(error)) from error
+        if run_marks(props, adapters) != sight.marks or max(map(last_task, slots), default=-1) < min(newest, 0):
+            raise self._end("the server has restarted, or has another model or other adapters")
+        sight.slots = slots
+        for claim in sight.claims.values():
+            claim.place = next((each["id"] for each in slots if claim.fits(each)), claim.place)
+        for slot, claim in settled.items() if slots else ():
+            if sight.claims.get(slot) is claim and not self._holds(claim):
+                del sight.claims[slot]
+
+    def _holds(self, claim: _Claim) -> bool:
+        slots = self.sight.slots
+        if claim.place is None or not claim.fits(seen := slots[claim.place]):
+            return False
+        if "n_prompt_tokens" in seen:
+            return bool(seen["n_prompt_tokens"])
+        return not (self.clears_idle and max(map(last_task, slots)) > max(last_task(seen), claim.newest_task))
+
+    async def lost_slots(self) -> set[int]:
+        await self._look()
+        return set(range(self.facts.slots)) - set(self.sight.claims)
+
+    def _place(self, slot: int) -> int:
+        claims = self.sight.claims
+        if slot in claims and (place := claims[slot].place) is not None:
+            return place
+        taken = {claim.place for claim in claims.values()}
+        unclaimed = [each for each in self.sight.slots if each["id"] not in taken]
+        return int(min(unclaimed, key=expendability)["id"]) if unclaimed else slot
+
+    @contextmanager
+    def _step(self, slot: int, reuse: bool, learning_rate: object = None) -> Iterator[bool]:
+        """Aims the slot's next request, and gives whether that may reuse state."""
+        free, ours = self._server_places, slot in self.sight.claims
+        tag = _tag(learning_rate if isinstance(learning_rate, float) else self.learning_rate)
+        self.sight.claims[slot] = claim = _Claim(None if free else self._place(slot), tag, running=True)
+        self.api.aims[slot] = {"id_slot": -1 if free else claim.place, TAG_FIELD: tag}
+        try:
+            yield free or (reuse and ours)
+        finally:
+            claim.running = False
+
+    async def prefill(self, slot: int, tokens: Tokens, *, reuse: bool) -> Usage:
+        with self._step(slot, reuse) as reuse:
+            return await super().prefill(slot, tokens, reuse=reuse)
+
+    async def generate(self, slot: int, request: Request, emit: Emit, *, reuse: bool, earlier: Usage | None) -> Usage:
+        with self._step(slot, reuse, msgspec.json.decode(request.fields.get(TAG_FIELD, b"null"))) as reuse:
+            usage = await super().generate(slot, request, emit, reuse=reuse, earlier=earlier)
+        # Only --context-shift lets a sequence outgrow its slot.
+        if usage.reused + usage.computed + usage.generated >= self.facts.context:
+            self.sight.claims.pop(slot, None)
+        return usage
+
+    async def _own_place(self, slot: int) -> int:
+        await self._look()
+        if slot not in self.sight.claims:
+            raise StateRefused("the server has given the slot to another request")
+        return self._place(slot)
+
+    async def save(self, slot: int, file: Path) -> float:
+        place = await self._own_place(slot)
+        reply = await self.api.slot_action(place, "save", file)
+        # Another client's request may have come first. b9222 answers 200 to a failed save, so check the size.
+        await self._look()
+        if not (claim := self.sight.claims.get(slot)) or claim.place != place or not reply["n_saved"]:
+            raise StateRefused("the server has given the slot to another request")
+        if not reply["n_written"] or (not self.facts.snapshots and reply["n_written"] != file.stat().st_size):
+            raise StateRefused("the server wrote an incomplete file")
+        return float(reply["timings"]["save_ms"]) / 1000
+
+    async def restore(self, slot: int, file: Path) -> float:
+        await self._look()
+        claims, ours = self.sight.claims, slot in self.sight.claims
+        seen = self.sight.slots[place := self._place(slot)]
+        if seen["is_processing"]:
+            raise StateRefused("other clients are using the server's slots")
+        claims[slot] = claim = _Claim(place, running=True)
+        try:
+            if not ours and expendability(seen)[1] and await self._has_already(place, file):
+                raise StateRefused("the server's slot holds more of the prompt")
+            if self.keeps_checkpoints or self.sight.adapters:
+                # A request that reuses nothing drops the slot's checkpoints and gives it the default adapters.
+                self.api.aims[slot] = {"id_slot": place}
+                await self.api.prefill(slot, await self.api.tokenize("Hello"), reuse=False)
+                await self._look()
+            seconds = await super().restore(place, file)
+        except BaseException:
+            del claims[slot]
+            raise
+        claim.task, claim.newest_task = last_task(self.sight.slots[place]), max(map(last_task, self.sight.slots))
+        claim.running = False
+        return seconds
+
+    async def _has_already(self, place: int, file: Path) -> bool:
+        """Whether the slot, which another client filled, goes beyond the file. Only a save shows its tokens."""
+        if self.facts.snapshots or not self._server_places:
+            return False
+        with suppress(StateRefused, UnknownLayout):
+            async with self.staging.blank(file.stat().st_size, recycle=False) as theirs:
+                await self.api.save(place, theirs.path)
+                held, offered = [await in_thread(_tokens, path) for path in (theirs.path, file)]
+                return held.shared_with(offered) == len(offered) < len(held)
+        return False
+
+    async def failed(self) -> str:
+        await race(self.sight.ended.wait(), self._poll())
+        return self.sight.ending
+
+    async def _poll(self) -> None:
+        try:
+            while await self.api.awake():
+                await asyncio.sleep(POLL_SECONDS)
+            self._end("the model sleeps or was unloaded")
+        except (EngineDown, ApiError) as error:
+            self._end(str(error))
+
+
+def _tokens(path: Path) -> Tokens:
+    with path.open("rb") as file:
+        return parse.read_tokens(file.fileno())
