@@ -109,6 +109,8 @@ class EngineFacts:
     sketch: bytes
     # Whether others use the engine too: any step may then empty idle slots, and reuse state that is not ours.
     shared: bool = False
+    # Whether it moves idle slots to a cache of its own when a step starts, as llama-server does with unified KV.
+    clears_idle: bool = False
     # Whether a request for another model can unload it.
     swappable: bool = False
     # Whether it saves to a folder that we cannot reach.
@@ -134,6 +136,10 @@ class Engine(Protocol):
 
     @property
     def facts(self) -> EngineFacts: ...
+
+    @property
+    def places_requests(self) -> bool:
+        """Whether a step reuses the best state that the engine has anywhere, not only what its slot holds."""
 
     def namespace_of(self, request: Request) -> Name:
         """The engine's namespace, or another if the request changes how state is computed."""
@@ -165,8 +171,8 @@ class Engine(Protocol):
     async def restore(self, slot: int, file: Path) -> float:
         """The reverse of `save`. After StateRefused the slot is empty."""
 
-    async def lost_slots(self) -> set[int]:
-        """The slots that no longer hold what their last step left."""
+    async def lost_slots(self, *, wake: bool) -> set[int]:
+        """The slots that no longer hold what their last step left. Only with `wake` may asking load the model."""
 
     def keep_apart(self) -> None:
         """From now on a step reuses only what its own slot holds."""

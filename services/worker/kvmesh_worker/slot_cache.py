@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import deque
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
@@ -13,7 +14,7 @@ from kvmesh_worker.decisions import Offer
 from kvmesh_worker.engine import Engine, EngineDown
 from kvmesh_worker.meter import Meter
 from kvmesh_worker.slot_queue import SlotQueue
-from kvmesh_worker.slots import Fork, Held, Job, Slot
+from kvmesh_worker.slots import OPENING_TOKENS, Fork, Held, Job, Slot
 
 # Bytes a second that idle saves may write, on average, when staging is on disk.
 _IDLE_DISK_RATE = 5e6
@@ -32,6 +33,8 @@ class SlotCache:
         # Held by a request while it collects all the slots.
         self.gathering = asyncio.Lock()
         self._saves = Background()
+        # What a shared engine moved to its own cache before we had saved it.
+        self._parked: deque[Held] = deque(maxlen=64)
 
     @property
     def jobs(self) -> list[Job]:
@@ -95,17 +98,20 @@ class SlotCache:
             return min((stop for stop in stops if job.done < stop <= job.limit), default=None)
         return decisions.step_end(job.done, job.limit, stops, self.meter.rates)
 
-    async def refresh(self) -> None:
+    async def refresh(self, *, wake: bool = True) -> None:
         """Forgets what idle slots have lost. Raises EngineDown if the engine's run is over."""
         before = [slot.held for slot in self.slots]
-        for number in await self.engine.lost_slots():
+        for number in await self.engine.lost_slots(wake=wake):
             slot = self.slots[number]
-            if slot.held is before[number] and not (slot.job or slot.lock.locked()):
+            if slot.held is before[number] and slot.held.length and not (slot.job or slot.lock.locked()):
+                if self.engine.facts.clears_idle and slot.held.saved < slot.held.length:
+                    self._parked.append(slot.held)
                 slot.held = Held()
+                self.changed.notify()
 
     def computed_here(self, namespace: Name, prompt: Tokens) -> int:
         """How much of the prompt our own requests are known to have computed."""
-        helds = [slot.held for slot in self.slots if slot.held.storable]
+        helds = [held for held in (*(slot.held for slot in self.slots), *self._parked) if held.storable]
         shared = [(held, held.shared(namespace, prompt)) for held in helds]
         resident = (held.length if count == len(held.tokens) > 0 else count for held, count in shared)
         stored = self.archive.longest(namespace, prompt), self.archive.store.tree.rows(namespace, prompt).length
@@ -199,6 +205,12 @@ class SlotCache:
             await self.save_leased(slot)
 
     async def restore(self, slot: Slot, namespace: Name, wanted: Tokens) -> bool:
+        if self.engine.places_requests:
+            # It finds what its idle slots hold by itself. Given a shorter state, it would not look in its own cache.
+            theirs = max([OPENING_TOKENS, *(held.usable(namespace, wanted) for held in self._parked)])
+            idle = (each.held.shared(namespace, wanted) for each in self.slots if not each.job)
+            if max([theirs - 1, *idle]) >= self.archive.longest(namespace, wanted):
+                return False
         return await uninterrupted(self.archive.restore(self.engine, slot, self.meter, namespace, wanted))
 
     async def load(self, slot: Slot, tokens: Tokens) -> int:
@@ -235,6 +247,7 @@ class SlotCache:
             if on_disk:
                 next_disk_write = time.monotonic() + size / _IDLE_DISK_RATE
             try:
+                await self.refresh(wake=False)
                 await self.save(slot)
             except EngineDown:
                 await asyncio.sleep(1)

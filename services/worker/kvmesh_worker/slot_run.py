@@ -11,10 +11,7 @@ from kvmesh.tasks import uninterrupted
 from kvmesh_worker import decisions
 from kvmesh_worker.engine import Emit, EngineDown, Prompt, Request, Usage
 from kvmesh_worker.slot_cache import SlotCache
-from kvmesh_worker.slots import BOUNDARY_MARGIN, Held, Job, Slot
-
-# Unrelated prompts have about this much in common: the template's first tokens, and a word or two.
-_OPENING_TOKENS = 16
+from kvmesh_worker.slots import BOUNDARY_MARGIN, OPENING_TOKENS, Held, Job, Slot
 
 
 def boundary(prompt_end: int, header: int) -> int:
@@ -94,7 +91,7 @@ class SlotRun:
         """The most that a step may reuse and still be stored. Other clients' state may have been shifted."""
         if not self._engine.facts.shared:
             return math.inf
-        return self._cache.computed_here(self._namespace, prompt) + _OPENING_TOKENS
+        return self._cache.computed_here(self._namespace, prompt) + OPENING_TOKENS
 
     async def _step(self, tokens: Tokens) -> None:
         slot, before = self._slot, self._slot.held

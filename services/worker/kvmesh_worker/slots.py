@@ -12,6 +12,8 @@ from kvmesh.prefix import Name, Tokens, rewinds
 
 # A turn's checkpoint lies this far before its generation header, which some settings make longer.
 BOUNDARY_MARGIN = 4
+# Unrelated prompts have about this much in common: the template's first tokens, and a word or two.
+OPENING_TOKENS = 16
 
 
 @dataclass(frozen=True)

@@ -77,7 +77,7 @@ class Snapshots(Archive):
 
     async def save(self, engine: Engine, slot: Slot, meter: Meter, *, anchor: bool) -> None:
         held, files = slot.held, self._index.files
-        if held.unknown and not rewinds(held.namespace):
+        if (held.unknown or held.boundary) and not rewinds(held.namespace):
             # Nothing tells whether the next prompt repeats the reply, so it starts from the snapshot before that.
             slot.held = Held()
             return

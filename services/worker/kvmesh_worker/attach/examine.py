@@ -121,7 +121,7 @@ async def examine(api: RemoteApi, archive: Archive, known: identity.FileFacts) -
     if not (props := await api.props()):
         raise EngineDown("the model was unloaded")
     target, adapters, slots = api.target, await api.listing("/lora-adapters"), []
-    marks, settings = run_marks(props, adapters), props["default_generation_settings"]
+    marks, settings = run_marks(props), props["default_generation_settings"]
     with suppress(ApiError):
         slots = await api.listing("/slots")
     files = [Path(props["model_path"]), *(Path(adapter["path"]) for adapter in adapters)]
@@ -168,6 +168,7 @@ async def examine(api: RemoteApi, archive: Archive, known: identity.FileFacts) -
         probe_bytes=probe.file_bytes,
         sketch=probe.sketch,
         shared=True,
+        clears_idle=props["total_slots"] > 1 and all(section.streams == 1 for section in sections),
         swappable=target.front != Front.DIRECT,
         snapshots=found.snapshots,
         advice=advice,
@@ -180,6 +181,5 @@ async def examine(api: RemoteApi, archive: Archive, known: identity.FileFacts) -
         sight=Sight(marks, adapters, await api.listing("/slots") if slots else []),
         staging=archive.staging,
         learning_rate=settings["params"].get(TAG_FIELD, 0.1),
-        clears_idle=all(section.streams == 1 for section in sections),
         keeps_checkpoints=not (safe or cuttable),
     )

@@ -7,6 +7,7 @@ that it would have without us, its RAM cache included. A tag on the request show
 import asyncio
 import random
 import struct
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -27,15 +28,17 @@ from kvmesh_worker.slot_file.layout import UnknownLayout
 from kvmesh_worker.staging import Staging
 
 POLL_SECONDS = 1
+# What was seen of the slots this recently is enough to begin a save, which is checked again afterwards.
+_FRESH_SECONDS = 0.05
 
 
-def run_marks(props: Json, adapters: list[Json]) -> list[object]:
-    """What changes with a restart, another model or other adapters. The media marker is random in each process."""
+def run_marks(props: Json) -> list[object]:
+    """What changes with a restart or another model. The media marker is random in each process."""
     marks = [props.get(name) for name in ("media_marker", "model_path", "build_info", "total_slots")]
     with suppress(OSError):
         # Waking from sleep loads the file again.
         marks.append(signature(Path(props["model_path"])))
-    return [*marks, adapters]
+    return marks
 
 
 def last_task(slot: Json) -> int:
@@ -62,6 +65,8 @@ class _Claim:
     task: int = -1
     newest_task: int = -1
     running: bool = False
+    # The tags of our requests that began before this one ended.
+    beside: set[float | None] = field(default_factory=set)
 
     def fits(self, slot: Json) -> bool:
         return tag_of(slot) == self.tag if self.tag else (slot["id"], last_task(slot)) == (self.place, self.task)
@@ -76,6 +81,7 @@ class Sight:
     # Empty if the server has --no-slots.
     slots: list[Json]
     claims: dict[int, _Claim] = field(default_factory=dict)
+    when: float = 0
     apart: bool = False
     ending: str = ""
     ended: asyncio.Event = field(default_factory=asyncio.Event)
@@ -87,8 +93,6 @@ class SharedServer(LlamaServer):
     sight: Sight
     staging: Staging
     learning_rate: float
-    # Whether it may empty idle slots when a task starts, as it does with unified KV.
-    clears_idle: bool
     # Whether a restore leaves the checkpoints of the slot's last conversation in place.
     keeps_checkpoints: bool
 
@@ -96,7 +100,7 @@ class SharedServer(LlamaServer):
         self.sight.apart = True
 
     @property
-    def _server_places(self) -> bool:
+    def places_requests(self) -> bool:
         # b9222 reuses state across adapters, and restored state that does not rewind may only be extended.
         return not (self.sight.apart or self.sight.adapters) and rewinds(self.facts.namespace)
 
@@ -105,23 +109,39 @@ class SharedServer(LlamaServer):
         self.sight.ended.set()
         return EngineDown(reason)
 
-    async def _look(self) -> None:
+    async def _same_run(self) -> None:
+        if not (props := await self.api.props()):
+            raise EngineDown("the model sleeps or was unloaded")
+        if run_marks(props) != self.sight.marks:
+            raise EngineDown("the server has restarted")
+
+    async def _read_slots(self, *, wake: bool) -> list[Json]:
+        sight = self.sight
+        if not (wake and sight.slots):
+            await self._same_run()
+        if sight.adapters and await self.api.listing("/lora-adapters") != sight.adapters:
+            raise EngineDown("the server's adapters have changed")
+        if not sight.slots:
+            return []
+        slots = await self.api.listing("/slots")
+        # One of our tags proves that this is the same run, and spares the request a second call.
+        if wake and not any(claim.tag and claim.fits(each) for claim in sight.claims.values() for each in slots):
+            await self._same_run()
+        if max(map(last_task, slots)) < 0 <= max(map(last_task, sight.slots)):
+            raise EngineDown("the model has been loaded again")
+        return slots
+
+    async def _look(self, *, wake: bool = False) -> None:
         """Drops the claims that no longer hold. Raises EngineDown once this run is over."""
         sight = self.sight
         if sight.ending:
             raise EngineDown(sight.ending)
         settled = {slot: claim for slot, claim in sight.claims.items() if not claim.running}
-        newest = max(map(last_task, sight.slots), default=-1)
         try:
-            if not (props := await self.api.props()):
-                raise EngineDown("the model sleeps or was unloaded")
-            adapters = await self.api.listing("/lora-adapters") if sight.adapters else []
-            slots = await self.api.listing("/slots") if sight.slots else []
+            slots = await self._read_slots(wake=wake)
         except (EngineDown, ApiError) as error:
             raise self._end(str(error)) from error
-        if run_marks(props, adapters) != sight.marks or max(map(last_task, slots), default=-1) < min(newest, 0):
-            raise self._end("the server has restarted, or has another model or other adapters")
-        sight.slots = slots
+        sight.slots, sight.when = slots, time.monotonic()
         for claim in sight.claims.values():
             claim.place = next((each["id"] for each in slots if claim.fits(each)), claim.place)
         for slot, claim in settled.items() if slots else ():
@@ -134,10 +154,12 @@ class SharedServer(LlamaServer):
             return False
         if "n_prompt_tokens" in seen:
             return bool(seen["n_prompt_tokens"])
-        return not (self.clears_idle and max(map(last_task, slots)) > max(last_task(seen), claim.newest_task))
+        # b9222 does not show that a slot was emptied, so any task that began later counts as having done it.
+        others = (last_task(each) for each in slots if tag_of(each) not in claim.beside)
+        return not (self.facts.clears_idle and max(others, default=-1) > max(last_task(seen), claim.newest_task))
 
-    async def lost_slots(self) -> set[int]:
-        await self._look()
+    async def lost_slots(self, *, wake: bool) -> set[int]:
+        await self._look(wake=wake)
         return set(range(self.facts.slots)) - set(self.sight.claims)
 
     def _place(self, slot: int) -> int:
@@ -151,14 +173,14 @@ class SharedServer(LlamaServer):
     @contextmanager
     def _step(self, slot: int, reuse: bool, learning_rate: object = None) -> Iterator[bool]:
         """Aims the slot's next request, and gives whether that may reuse state."""
-        free, ours = self._server_places, slot in self.sight.claims
+        free, ours = self.places_requests, slot in self.sight.claims
         tag = _tag(learning_rate if isinstance(learning_rate, float) else self.learning_rate)
         self.sight.claims[slot] = claim = _Claim(None if free else self._place(slot), tag, running=True)
         self.api.aims[slot] = {"id_slot": -1 if free else claim.place, TAG_FIELD: tag}
         try:
             yield free or (reuse and ours)
         finally:
-            claim.running = False
+            claim.running, claim.beside = False, {other.tag for other in self.sight.claims.values() if other.tag}
 
     async def prefill(self, slot: int, tokens: Tokens, *, reuse: bool) -> Usage:
         with self._step(slot, reuse) as reuse:
@@ -173,7 +195,9 @@ class SharedServer(LlamaServer):
         return usage
 
     async def _own_place(self, slot: int) -> int:
-        await self._look()
+        claim = self.sight.claims.get(slot)
+        if (claim and claim.place is None) or time.monotonic() > self.sight.when + _FRESH_SECONDS:
+            await self._look()
         if slot not in self.sight.claims:
             raise StateRefused("the server has given the slot to another request")
         return self._place(slot)
@@ -182,7 +206,7 @@ class SharedServer(LlamaServer):
         place = await self._own_place(slot)
         reply = await self.api.slot_action(place, "save", file)
         # Another client's request may have come first. b9222 answers 200 to a failed save, so check the size.
-        await self._look()
+        await self._look(wake=not self.facts.swappable)
         if not (claim := self.sight.claims.get(slot)) or claim.place != place or not reply["n_saved"]:
             raise StateRefused("the server has given the slot to another request")
         if not reply["n_written"] or (not self.facts.snapshots and reply["n_written"] != file.stat().st_size):
@@ -214,7 +238,7 @@ class SharedServer(LlamaServer):
 
     async def _has_already(self, place: int, file: Path) -> bool:
         """Whether the slot, which another client filled, goes beyond the file. Only a save shows its tokens."""
-        if self.facts.snapshots or not self._server_places:
+        if self.facts.snapshots or not self.places_requests:
             return False
         with suppress(StateRefused, UnknownLayout):
             async with self.staging.blank(file.stat().st_size, recycle=False) as theirs:

@@ -157,8 +157,9 @@ class PrivateServer(LlamaServer):
     """One that we started, and that nobody else can reach."""
 
     process: Child
+    places_requests: bool = False
 
-    async def lost_slots(self) -> set[int]:
+    async def lost_slots(self, *, wake: bool) -> set[int]:
         return set()
 
     def keep_apart(self) -> None:
