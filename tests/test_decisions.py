@@ -131,3 +131,15 @@ async def test_a_tenant_with_many_requests_does_not_hold_another_up():
 
     await asyncio.gather(*(request(arrived, bytes([tenant])) for arrived, tenant in enumerate(b"aaaaabb")))
     assert b"".join(served) == b"ababaaa"
+
+
+async def test_a_request_for_every_slot_is_not_starved():
+    queue, served = SlotQueue(2), []
+
+    async def request(arrived, tenant, everything=False):
+        async with queue.turn(arrived, 60, lambda: None, tenant, everything=everything):
+            served.append((tenant, queue.free))
+            await asyncio.sleep(0)
+
+    await asyncio.gather(*(request(n, b"a", True) if n == 10 else request(n, b"b") for n in range(20)))
+    assert (served[2], queue.free) == ((b"a", 0), 2)

@@ -98,6 +98,7 @@ def test_a_peers_damaged_chunk_is_not_taken(fleet, ledger, bare):
     messages.append(user(2))
     reply = ledger.turn(router, messages, spare=None)
     assert reply["timings"]["cache_n"] == 1024
+    assert not file.exists()
     assert matches_cold_run(reply, messages[:-1], bare)
 
 

@@ -171,6 +171,16 @@ def test_side_requests_do_not_cost_a_long_chat_its_state(up, ledger, slots):
         assert max(mesh.workers()[0]["slot_tokens"]) > 1200
 
 
+def test_a_turn_that_was_cut_off_is_kept(up, ledger):
+    mesh, messages = up(ctx=32768), [user(1, 600)]
+    ledger.turn(mesh, messages)
+    eventually(lambda: not mesh.workers()[0]["unsaved_tokens"])
+    messages = [messages[0], {"role": "assistant", "content": "Replayed differently."}, user(2, 50)]
+    with mesh.stream(messages) as response:
+        next(response.iter_lines())
+    assert computed(mesh.restart().chat(messages)) == 1
+
+
 def test_going_back_to_an_earlier_turn_loses_no_later_one(up, ledger):
     mesh, messages = up(slots=1), [system(1, 300)]
     for number in range(3):

@@ -155,6 +155,19 @@ def test_a_chunk_that_is_being_read_is_not_evicted(tmp_path):
     assert [bench.restore(Shape(), tokens)[1] for tokens in (old, new)] == [512, 0]
 
 
+def test_a_passing_read_error_costs_no_chunk(tmp_path):
+    bench, tokens = Bench(tmp_path), list(range(600))
+    bench.save(slot_file(Shape(), tokens), 600)
+    first = bench.store.folder / f"{chunk_names(NAMESPACE, Tokens.of(tokens))[0].hex()}.chunk"
+    first.rename(tmp_path / "aside")
+    first.mkdir()
+    with pytest.raises(IsADirectoryError):
+        bench.restore(Shape(), tokens)
+    first.rmdir()
+    (tmp_path / "aside").rename(first)
+    assert bench.restore(Shape(), tokens)[1] == 600
+
+
 def test_a_lost_chunk_takes_what_depends_on_it_at_the_next_start(tmp_path):
     bench, tokens = Bench(tmp_path), list(range(1000))
     bench.save(slot_file(Shape(), tokens), 1000)

@@ -2,6 +2,7 @@
 
 import functools
 import os
+import resource
 import sys
 from pathlib import Path
 from typing import Annotated, Any
@@ -317,6 +318,9 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # We start children only by exec, for which gRPC need not stop its threads.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    # macOS allows 256 open files by default, fewer than a full queue has connections.
+    files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(files, min(most, 10_240)), most))
     try:
         app(prog_name="kvmesh")
     except (SetupError, OSError) as error:

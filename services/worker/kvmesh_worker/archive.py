@@ -11,7 +11,7 @@ import structlog
 
 from kvmesh.prefix import Name, Tokens, rewinds
 from kvmesh.tasks import Background, in_thread
-from kvmesh_worker.engine import Engine, EngineDown, StateRefused
+from kvmesh_worker.engine import Engine, EngineDown, EngineFacts, StateRefused
 from kvmesh_worker.meter import Meter
 from kvmesh_worker.slot_file import parse
 from kvmesh_worker.slot_file.frame import Frame
@@ -47,20 +47,22 @@ class _Fuse:
     """Stops an action for a while once the engine has died in it twice running, so that requests get through."""
 
     def __init__(self) -> None:
-        self._deaths = 0
+        # Many calls can fail in one death, so engines are counted.
+        self._dead: list[EngineFacts] = []
         self._last_death = 0.0
 
     @property
     def blown(self) -> bool:
-        return self._deaths >= 2 and time.monotonic() < self._last_death + _FUSE_SECONDS
+        return len(self._dead) >= 2 and time.monotonic() < self._last_death + _FUSE_SECONDS
 
-    async def watch(self, action: Awaitable[float]) -> float:
+    async def watch(self, engine: Engine, action: Awaitable[float]) -> float:
         try:
             seconds = await action
         except EngineDown:
-            self._deaths, self._last_death = self._deaths + 1, time.monotonic()
+            if not any(facts is engine.facts for facts in self._dead):
+                self._dead, self._last_death = [*self._dead[-1:], engine.facts], time.monotonic()
             raise
-        self._deaths = 0
+        self._dead = []
         return seconds
 
 
@@ -99,7 +101,7 @@ class Archive:
                 raise StateRefused("saving has crashed the engine")
             async with AsyncExitStack() as stack:
                 file = await stack.enter_async_context(self.staging.blank(meter.file_bytes(held.length), recycle=False))
-                seconds = await self._saving.watch(engine.save(slot.id, file.path))
+                seconds = await self._saving.watch(engine, engine.save(slot.id, file.path))
                 parsed = await in_thread(_read, file.path, layout, held)
                 length, prompt_end = len(parsed.tokens), min(held.prompt_end, len(parsed.tokens))
                 stops = tuple(state.position for state in parsed.states)
@@ -174,6 +176,6 @@ class Archive:
         self, engine: Engine, slot: Slot, meter: Meter, path: Path, namespace: Name, tokens: Tokens
     ) -> None:
         slot.held, length = Held(), len(tokens)
-        meter.load.add(meter.rates.weight(length), await self._restoring.watch(engine.restore(slot.id, path)))
+        meter.load.add(meter.rates.weight(length), await self._restoring.watch(engine, engine.restore(slot.id, path)))
         floor = 0 if rewinds(namespace) else length
         slot.held = Held(namespace, tokens, prompt_end=length, saved=length, storable=True, floor=floor)

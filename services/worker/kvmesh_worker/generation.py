@@ -74,10 +74,14 @@ class Generation:
         self._announce(pb.GenerateEvent(accepted=pb.Accepted()))
 
     @asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
+    async def _turn(self, *, everything: bool = False) -> AsyncIterator[None]:
         queued = partial(self._announce, pb.GenerateEvent(queued=pb.Queued()))
         turn = self._cache.queue.turn(
-            self._arrived, self._queue_seconds - self._seconds["queue"], queued, self._message.tenant
+            self._arrived,
+            self._queue_seconds - self._seconds["queue"],
+            queued,
+            self._message.tenant,
+            everything=everything,
         )
         async with AsyncExitStack() as stack:
             try:
@@ -99,18 +103,23 @@ class Generation:
     async def _in_all_slots(self) -> Usage:
         cache = self._cache
         async with AsyncExitStack() as stack:
-            # Two requests that each held some of the slots would wait for each other.
-            async with cache.gathering:
-                for _ in cache.slots:
-                    await stack.enter_async_context(self._turn())
+            await stack.enter_async_context(self._turn(everything=True))
             for slot in cache.slots:
                 await stack.enter_async_context(cache.lease(slot, Job(self._namespace)))
             self._accepted()
             for slot in cache.slots:
                 await cache.protect(slot, b"", Tokens())
+            before = [slot.held for slot in cache.slots]
+            for slot in cache.slots:
                 slot.held = Held()
-            with self._phase("generate"):
-                return await self._engine.generate(0, self._request, self._emit, reuse=False, earlier=None)
+            try:
+                with self._phase("generate"):
+                    return await self._engine.generate(0, self._request, self._emit, reuse=False, earlier=None)
+            except ApiError as error:
+                # An engine that does not offer this has touched no slot.
+                for slot, held in zip(cache.slots, before, strict=True) if error.status == 501 else ():
+                    slot.held = held
+                raise
 
     def _resident_slot(self) -> Slot | None:
         message = self._message

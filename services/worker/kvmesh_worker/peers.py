@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import Counter
 from collections.abc import Container, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING
 from weakref import WeakValueDictionary
 
@@ -12,7 +13,7 @@ import structlog
 
 from kvmesh import rpc
 from kvmesh.cost import Rates
-from kvmesh.prefix import CHUNK_TOKENS, FAMILY_BYTES, Name, Tokens, chunk_names, rewinds
+from kvmesh.prefix import CHUNK_TOKENS, FAMILY_BYTES, Name, Tokens, chunk_names, digest, rewinds
 from kvmesh.tasks import Background
 from kvmesh.trust import Trust
 from kvmesh.v1 import worker_pb2 as pb
@@ -46,7 +47,7 @@ class Peers:
         self._store = store
         self._publisher = publisher
         self._channels: dict[str, tuple[str, grpc.aio.Channel]] = {}
-        self._fetching: WeakValueDictionary[Tokens, asyncio.Lock] = WeakValueDictionary()
+        self._fetching: WeakValueDictionary[Name, asyncio.Lock] = WeakValueDictionary()
         self._background = Background()
         # Of this worker's engine.
         self.sketch = b""
@@ -134,24 +135,32 @@ class Peers:
         idle_seconds: float = 0,
     ) -> None:
         """Fetches what the peer has stored of `wanted`, which should be its first `tokens`."""
-        # Requests that lack the same next token take turns, so that their common chunks travel once.
-        async with self._fetching.setdefault(wanted[: self._store.match(namespace, wanted).length + 1], asyncio.Lock()):
-            if (missing := tokens - self._store.match(namespace, wanted).length) <= 0:
-                return
-            expected = missing * meter.rates.token_bytes + meter.rates.fixed_bytes
-            request, started = transfer.fetch_request(self._store, namespace, wanted), time.monotonic()
-            call = self._stub(peer).FetchChunks(
-                request, metadata=rpc.call_metadata(self._trust), timeout=budget_seconds
-            )
-            download = transfer.Download(call, expected, budget_seconds)
+        # Requests that lack the same tokens take turns, so that their common chunks travel once.
+        lacking = wanted[: min(tokens, self._store.match(namespace, wanted).length + CHUNK_TOKENS)]
+        turn = self._fetching.setdefault(digest(namespace, lacking.packed), asyncio.Lock())
+        with suppress(TimeoutError):
+            async with asyncio.timeout(budget_seconds):
+                await turn.acquire()
             try:
-                await download.into(self._store, namespace, idle_seconds)
-                log.info("fetched", peer=peer.id, bytes=download.received, seconds=round(time.monotonic() - started, 4))
-            except _FAULTS as error:
-                log.info("gave up a transfer", peer=peer.id, reason=_reason(error))
+                if (missing := tokens - self._store.match(namespace, wanted).length) > 0:
+                    await self._download(peer, namespace, wanted, meter, missing, budget_seconds, idle_seconds)
             finally:
-                call.cancel()
-            meter.transfer(peer.id, download.received, time.monotonic() - started)
+                turn.release()
+
+    async def _download(
+        self, peer: Member, namespace: Name, wanted: Tokens, meter: Meter, tokens: int, budget: float, idle: float
+    ) -> None:
+        request, started = transfer.fetch_request(self._store, namespace, wanted), time.monotonic()
+        call = self._stub(peer).FetchChunks(request, metadata=rpc.call_metadata(self._trust), timeout=budget)
+        download = transfer.Download(call, tokens * meter.rates.token_bytes + meter.rates.fixed_bytes, budget)
+        try:
+            await download.into(self._store, namespace, idle)
+            log.info("fetched", peer=peer.id, bytes=download.received, seconds=round(time.monotonic() - started, 4))
+        except _FAULTS as error:
+            log.info("gave up a transfer", peer=peer.id, reason=_reason(error))
+        finally:
+            call.cancel()
+        meter.transfer(peer.id, download.received, time.monotonic() - started)
 
     async def hand_over(self, namespace: Name) -> None:
         """Has peers adopt the stored prefixes, the most valuable first, until cancelled."""

@@ -30,8 +30,6 @@ class SlotCache:
         self.queue = SlotQueue(len(self.slots))
         # Requests that have given their slot back while they wait for a prefix.
         self.sharing = 0
-        # Held by a request while it collects all the slots.
-        self.gathering = asyncio.Lock()
         self._saves = Background()
         # What a shared engine moved to its own cache before we had saved it.
         self._parked: deque[Held] = deque(maxlen=64)
@@ -56,7 +54,9 @@ class SlotCache:
         for slot in self.slots:
             held = slot.held
             if not slot.job and (held.namespace, held.turn) == (namespace, previous_turn):
-                return slot if held.frontier or turn == previous_turn else None
+                # After a failed save, only rendering makes the conversation storable again.
+                lapsed = facts.layout and not held.storable
+                return slot if not lapsed and (held.frontier or turn == previous_turn) else None
         return None
 
     def choose(self, namespace: Name, wanted: Tokens, stored: int) -> Slot:

@@ -19,12 +19,13 @@ class TurnedAway(Exception):
 class _Waiter:
     arrived: float
     tenant: bytes
+    slots: int
     granted: asyncio.Future[bool]
 
 
 class SlotQueue:
     def __init__(self, slots: int) -> None:
-        self.free = slots
+        self.free = self._slots = slots
         self.open = True
         self._waiting: list[_Waiter] = []
         self._running: Counter[bytes] = Counter()
@@ -36,53 +37,52 @@ class SlotQueue:
     def close(self) -> None:
         self.open = False
         while self._waiting:
-            if not (granted := self._waiting.pop().granted).cancelled():
+            if not (granted := self._waiting.pop().granted).done():
                 granted.set_result(False)
 
-    def _take(self, tenant: bytes) -> None:
-        self.free -= 1
-        self._running[tenant] += 1
-        self._last_turn[tenant] = time.monotonic()
-
-    def _release(self, tenant: bytes) -> None:
-        self.free += 1
-        self._running[tenant] -= 1
-        while self.free and self._waiting:
-            waiter = min(
-                self._waiting, key=lambda w: (self._running[w.tenant], self._last_turn.get(w.tenant, 0), w.arrived)
-            )
+    def _grant(self) -> None:
+        """The next in line keeps the others waiting until there are enough slots for it."""
+        while waiting := [waiter for waiter in self._waiting if not waiter.granted.done()]:
+            waiter = min(waiting, key=lambda w: (self._running[w.tenant], self._last_turn.get(w.tenant, 0), w.arrived))
+            if waiter.slots > self.free:
+                return
             self._waiting.remove(waiter)
-            if not waiter.granted.cancelled():
-                self._take(waiter.tenant)
-                waiter.granted.set_result(True)
+            self.free -= waiter.slots
+            self._running[waiter.tenant] += 1
+            self._last_turn[waiter.tenant] = time.monotonic()
+            waiter.granted.set_result(True)
 
     @asynccontextmanager
     async def turn(
-        self, arrived: float, patience: float, queued: Callable[[], None], tenant: bytes = b""
+        self,
+        arrived: float,
+        patience: float,
+        queued: Callable[[], None],
+        tenant: bytes = b"",
+        *,
+        everything: bool = False,
     ) -> AsyncIterator[None]:
-        """Inside, at least one slot has no job. Raises TimeoutError after waiting `patience` seconds."""
+        """Inside, at least one slot has no job, or with `everything` none has.
+
+        Raises TimeoutError after waiting `patience` seconds.
+        """
         if not self.open:
             raise TurnedAway
-        if self.free:
-            self._take(tenant)
-        else:
-            await self._wait(_Waiter(arrived, tenant, asyncio.get_running_loop().create_future()), patience, queued)
-        try:
-            yield
-        finally:
-            self._release(tenant)
-
-    async def _wait(self, waiter: _Waiter, patience: float, queued: Callable[[], None]) -> None:
+        waiter = _Waiter(arrived, tenant, self._slots if everything else 1, asyncio.get_running_loop().create_future())
         self._waiting.append(waiter)
         try:
-            queued()
-            async with asyncio.timeout(patience):
-                granted = await waiter.granted
-        except BaseException:
+            self._grant()
+            if not waiter.granted.done():
+                queued()
+                async with asyncio.timeout(patience):
+                    await waiter.granted
+            if not waiter.granted.result():
+                raise TurnedAway
+            yield
+        finally:
             if waiter in self._waiting:
                 self._waiting.remove(waiter)
             elif not waiter.granted.cancelled() and waiter.granted.result():
-                self._release(waiter.tenant)
-            raise
-        if not granted:
-            raise TurnedAway
+                self.free += waiter.slots
+                self._running[tenant] -= 1
+            self._grant()

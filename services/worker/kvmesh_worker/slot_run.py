@@ -176,5 +176,8 @@ class SlotRun:
             reused = min(job.done, before.shared(self._namespace, prompt.tokens))
             return self._finished(before, Usage(reused, len(prompt.tokens) - reused, 0, generated=2))
         prompt_end = len(prompt.tokens) if prompt else before.length + 1
+        if not prompt:
+            # It may have replayed the last reply differently.
+            kept = before.surviving(self._namespace, before.tokens[: before.boundary])
         unknown = max(1, prompt_end - len(kept.tokens))
         return replace(kept, unknown=unknown, prompt_end=prompt_end, boundary=0) if kept.namespace else kept

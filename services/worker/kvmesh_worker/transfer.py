@@ -40,13 +40,13 @@ async def send(
         for chunk in store.tree.files_of(match):
             if chunk.kind == Kind.ROWS and (chunk.start < skipped or chunk.name in request.skip_names):
                 continue
-            for offset in range(0, chunk.file_bytes, _PART_BYTES):
-                try:
-                    data = await in_thread(files.read_part, store.folder, chunk, offset, _PART_BYTES)
-                except DamagedChunk as damage:
-                    await store.drop(damage)
-                    return
-                await write(pb.ChunkPart(data=data))
+            parts = files.read_file(store.folder, chunk, _PART_BYTES)
+            try:
+                while data := await in_thread(next, parts, b""):
+                    await write(pb.ChunkPart(data=data))
+            except DamagedChunk as damage:
+                await store.drop(damage)
+                return
 
 
 class Download:

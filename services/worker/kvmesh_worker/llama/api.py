@@ -32,6 +32,7 @@ def _reaching() -> Iterator[None]:
 class Api:
     def __init__(self, transport: httpx.AsyncHTTPTransport) -> None:
         self._transport = transport
+        self._closed = False
 
     @classmethod
     def at_socket(cls, socket: Path) -> "Api":
@@ -40,6 +41,7 @@ class Api:
         return cls(httpx.AsyncHTTPTransport(uds=str(socket), limits=limits, verify=False))
 
     async def close(self) -> None:
+        self._closed = True
         await self._transport.aclose()
 
     @staticmethod
@@ -60,6 +62,9 @@ class Api:
         return bool(msgspec.json.decode(await self.read("/slots"))[slot]["is_processing"])
 
     async def _send(self, path: str, body: Mapping[str, object] | None) -> httpx.Response:
+        # The next engine listens at the same place, and must not get this one's requests.
+        if self._closed:
+            raise EngineDown("the engine has been stopped")
         response = await self._transport.handle_async_request(self._request(path, body))
         if response.status_code != 200:
             replies.decode(await response.aread())

@@ -138,7 +138,8 @@ def namespace(identity: Name, rows: bytes, folder: Path, same: Callable[[bytes, 
     for variant in count():
         name = scoped(identity, b"variant", str(variant).encode()) if variant else identity
         file = folder / f"{name.hex()}.sketch"
-        if not file.exists():
+        # A full disk or a power cut can leave it empty.
+        if not file.exists() or (rows and not file.stat().st_size):
             with suppress(OSError):
                 file.touch(mode=0o600)
                 file.write_bytes(rows)

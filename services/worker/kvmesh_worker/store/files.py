@@ -1,8 +1,10 @@
 """Chunk files: written whole or not at all, and verified whenever they are read. Blocking."""
 
+import errno
 import os
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
+from io import FileIO
 from pathlib import Path
 
 import xxhash
@@ -15,6 +17,37 @@ def chunk_path(folder: Path, name: Name) -> Path:
     return folder / f"{name.hex()}.chunk"
 
 
+@contextmanager
+def _opened(folder: Path, chunk: Chunk) -> Iterator[FileIO]:
+    try:
+        with chunk_path(folder, chunk.name).open("rb", buffering=0) as file:
+            yield file
+    except OSError as error:
+        # Other errors, such as too many open files, pass, and must not cost the chunk and all that depends on it.
+        if error.errno in (errno.ENOENT, errno.EIO):
+            raise DamagedChunk(str(error.strerror), chunk.name) from error
+        raise
+
+
+class _Check:
+    """Follows a file's bytes in order, from the header to the checksum."""
+
+    def __init__(self, chunk: Chunk) -> None:
+        self.left = chunk.file_bytes
+        self.hasher = xxhash.xxh3_128()
+        self._checksum = b""
+
+    def update(self, data: bytes) -> None:
+        hashed = max(0, self.left - CHECKSUM_BYTES)
+        self.hasher.update(memoryview(data)[:hashed])
+        self._checksum += data[hashed:]
+        self.left -= len(data)
+
+    @property
+    def passes(self) -> bool:
+        return self._checksum == self.hasher.digest()
+
+
 class ChunkWriter:
     """Writes a chunk file under a temporary name. Nothing is synced: the checksum finds what a power cut tore."""
 
@@ -23,27 +56,21 @@ class ChunkWriter:
         self._path = chunk_path(folder, chunk.name)
         self._draft = self._path.with_suffix(f".{os.urandom(4).hex()}.part")
         self._file = open(self._draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600))  # noqa: SIM115
-        self._hasher = xxhash.xxh3_128()
-        self._left = chunk.file_bytes
-        self._checksum = b""
+        self._check = _Check(chunk)
 
     def write(self, data: bytes) -> None:
-        """Takes the file's bytes in order, from the header to the checksum."""
-        hashed = max(0, self._left - CHECKSUM_BYTES)
-        self._hasher.update(memoryview(data)[:hashed])
-        self._checksum += data[hashed:]
-        self._left -= len(data)
+        self._check.update(data)
         self._file.write(data)
 
     def write_payload(self, parts: Iterable[bytes]) -> None:
         self.write(self.chunk.header())
         for part in parts:
             self.write(part)
-        self.write(self._hasher.digest())
+        self.write(self._check.hasher.digest())
 
     def commit(self) -> None:
         self._file.close()
-        if self._checksum != self._hasher.digest():
+        if not self._check.passes:
             raise DamagedChunk("wrong checksum")
         self._draft.rename(self._path)
 
@@ -56,33 +83,29 @@ class ChunkWriter:
 def read_payload(folder: Path, chunk: Chunk, sizes: Iterable[int], buffer: bytearray) -> Iterator[memoryview]:
     """The payload in parts of those sizes, each valid until the next. The checksum is verified after the last."""
     header = chunk.header()
-    try:
-        with chunk_path(folder, chunk.name).open("rb", buffering=0) as file:
-            # The header that we expect is hashed, not the file's, so another chunk's file fails the check too.
-            hasher = xxhash.xxh3_128(header)
-            file.seek(len(header))
-            for size in sizes:
-                part = memoryview(buffer)[:size]
-                if file.readinto(part) != size:
-                    raise DamagedChunk("the file is cut short", chunk.name)
-                hasher.update(part)
-                yield part
-            if file.read(CHECKSUM_BYTES + 1) != hasher.digest():
-                raise DamagedChunk("wrong checksum", chunk.name)
-    except OSError as error:
-        raise DamagedChunk(str(error.strerror), chunk.name) from error
+    with _opened(folder, chunk) as file:
+        # The header that we expect is hashed, not the file's, so another chunk's file fails the check too.
+        hasher = xxhash.xxh3_128(header)
+        file.seek(len(header))
+        for size in sizes:
+            part = memoryview(buffer)[:size]
+            if file.readinto(part) != size:
+                raise DamagedChunk("the file is cut short", chunk.name)
+            hasher.update(part)
+            yield part
+        if file.read(CHECKSUM_BYTES + 1) != hasher.digest():
+            raise DamagedChunk("wrong checksum", chunk.name)
 
 
-def read_part(folder: Path, chunk: Chunk, offset: int, size: int) -> bytes:
-    size = min(size, chunk.file_bytes - offset)
-    try:
-        with chunk_path(folder, chunk.name).open("rb", buffering=0) as file:
-            data = os.pread(file.fileno(), size, offset)
-    except OSError as error:
-        raise DamagedChunk(str(error.strerror), chunk.name) from error
-    if len(data) != size:
-        raise DamagedChunk("the file is cut short", chunk.name)
-    return data
+def read_file(folder: Path, chunk: Chunk, part_bytes: int) -> Iterator[bytes]:
+    """The whole file in parts. The checksum is verified before the last."""
+    with _opened(folder, chunk) as file:
+        check = _Check(chunk)
+        while check.left:
+            check.update(data := file.read(min(part_bytes, check.left)))
+            if not data or not (check.left or check.passes):
+                raise DamagedChunk("cut short, or wrong checksum", chunk.name)
+            yield data
 
 
 def scan(folder: Path) -> Iterator[tuple[Chunk, float]]:
