@@ -2,8 +2,6 @@
 
 import subprocess
 
-import pytest
-
 from harness.attached import UsersServer
 from harness.conversations import computed, user
 from harness.processes import KVMESH, flags
@@ -31,14 +29,16 @@ def test_it_fails_when_the_store_is_too_small_to_resume_from(small, tmp_path):
     assert "Raise --cache-size" in text
 
 
-def test_it_names_an_attached_servers_mode_and_leaves_its_conversation(start, engine, model, tmp_path):
-    server = start(UsersServer(engine, tmp_path, "-m", model, "-np", 1, "-c", 1024, "--cache-ram", 0)).ready()
-    server.chat(messages := [user("theirs", 100)])
+def test_it_names_an_attached_servers_mode_and_leaves_its_conversations(start, engine, model, tmp_path):
+    server = start(UsersServer(engine, tmp_path, "-m", model, "-np", 2, "-c", 2048, "--cache-ram", 0)).ready()
+    conversations = [[user(("theirs", number), 100)] for number in range(2)]
+    for number, messages in enumerate(conversations):
+        server.chat(messages, id_slot=number)
     for slot_dir, mode in ((server.slot_dir, "chunk store"), (None, "whole snapshots")):
         status, text = doctor(tmp_path, attach=server.url, slot_dir=slot_dir)
         assert status == 0, text
         assert mode in text
-    assert computed(server.chat(messages)) == 1
+    assert [computed(server.chat(messages)) for messages in conversations] == [1, 1]
 
 
 def test_it_fails_and_names_the_flag_when_a_server_does_not_save(start, engine, model, tmp_path):

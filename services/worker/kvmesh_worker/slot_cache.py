@@ -101,9 +101,9 @@ class SlotCache:
     async def refresh(self, *, wake: bool = True) -> None:
         """Forgets what idle slots have lost. Raises EngineDown if the engine's run is over."""
         before = [slot.held for slot in self.slots]
-        for number in await self.engine.lost_slots(wake=wake):
-            slot = self.slots[number]
-            if slot.held is before[number] and slot.held.length and not (slot.job or slot.lock.locked()):
+        lost = await self.engine.lost_slots(wake=wake)
+        for slot, held in zip(self.slots, before, strict=True):
+            if slot.id in lost and slot.held is held and held.length and not (slot.job or slot.lock.locked()):
                 if self.engine.facts.clears_idle and slot.held.saved < slot.held.length:
                     self._parked.append(slot.held)
                 slot.held = Held()

@@ -43,7 +43,7 @@ def _cached(facts: EngineFacts) -> str:
 def _size(found: Findings) -> str:
     rates, context = found.rates, found.facts.context
     parts = [f"{decimal(rates.token_bytes)} a token"] if rates.token_bytes else []
-    parts += [f"{decimal(rates.fixed_bytes)} a checkpoint"] if rates.fixed_bytes else []
+    parts += [f"{decimal(rates.fixed_bytes)} a checkpoint"] if rates.fixed_bytes > rates.token_bytes else []
     full = rates.token_bytes * context + rates.fixed_bytes
     text = f"{' and '.join(parts)}, so {decimal(full)} for a full slot of {context:,} tokens."
     if found.facts.snapshots:
