@@ -12,7 +12,7 @@ import pytest
 import xxhash
 from redis import Redis
 
-from harness.conversations import matches_cold_run, reused, system, text, user
+from harness.conversations import computed, matches_cold_run, reused, system, text, user
 from harness.processes import eventually, wrapper
 from kvmesh.prefix import Tokens
 from kvmesh.v1 import worker_pb2 as pb
