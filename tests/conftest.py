@@ -18,6 +18,11 @@ from kvmesh_cli.provision import programs  # noqa: E402
 from tiny_models import tiny_model  # noqa: E402
 
 
+def pytest_configure():
+    # The tests start some thousand Python processes, each of which would compile its modules again.
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+
 @pytest.fixture(scope="session")
 def engine():
     given = os.environ.get("KVMESH_LLAMA_SERVER")
