@@ -33,4 +33,4 @@ def test_on_the_mix_kvmesh_computes_no_more_than_the_limit(bench):
 def test_the_parts_are_measured_beside_their_baselines(bench, suite):
     rows = bench(suite=suite, tokens=600)
     assert rows
-    assert all(len(values) == 2 and min(values.values()) >= 0 for values in rows.values())
+    assert all(len(values) >= 2 and min(values.values()) >= 0 for values in rows.values())

@@ -1,5 +1,7 @@
 """The worker process: puts its parts together, and runs them until it is told to stop."""
 
+import ctypes
+import platform
 import shutil
 import time
 from collections.abc import Callable
@@ -80,7 +82,16 @@ async def open_engines(
     return staging, lambda archive, standby: attach(transport, source, archive, known, standby)
 
 
+def _keep_buffers() -> None:
+    """glibc gives each 1 MiB message's pages back to the system, and getting them again makes a transfer 4x slower."""
+    if platform.libc_ver()[0] == "glibc":
+        mmap_threshold, trim_threshold = -3, -1
+        ctypes.CDLL(None).mallopt(mmap_threshold, 4 << 20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 24 << 20)
+
+
 async def run(settings: WorkerSettings) -> None:
+    _keep_buffers()
     stop, changed = stop_signal(), Notifier()
     async with AsyncExitStack() as stack:
         folder = stack.enter_context(data_folder(settings.data_dir))

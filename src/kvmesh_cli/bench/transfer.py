@@ -4,6 +4,8 @@ import asyncio
 import shutil
 import socket
 import time
+from contextlib import nullcontext
+from pathlib import Path
 from statistics import median
 
 from kvmesh import rpc
@@ -20,13 +22,14 @@ from kvmesh_cli.options import LOOPBACK
 _BLOCK = 1 << 20
 
 
-async def _socket_rate(size: int) -> float:
-    """Bytes a second from one thread's memory to another's."""
+async def _socket_rate(size: int, file: Path | None = None) -> float:
+    """Bytes a second from one thread's memory to another's, and on into `file` if there is one."""
     blocks = max(1, size // _BLOCK)
     with (
         socket.create_server((LOOPBACK, 0)) as listener,
         socket.create_connection(listener.getsockname()) as sender,
         listener.accept()[0] as receiver,
+        file.open("wb", buffering=0) if file else nullcontext() as sink,
     ):
 
         def send() -> None:
@@ -37,7 +40,9 @@ async def _socket_rate(size: int) -> float:
         def receive() -> None:
             buffer, left = bytearray(_BLOCK), blocks * _BLOCK
             while left:
-                left -= receiver.recv_into(buffer)
+                left -= receiver.recv_into(buffer, _BLOCK, socket.MSG_WAITALL)
+                if sink:
+                    sink.write(buffer)
 
         started = time.perf_counter()
         await asyncio.gather(asyncio.to_thread(send), asyncio.to_thread(receive))
@@ -68,7 +73,7 @@ async def measure(mesh: Mesh, prose: Prose, tokens: Tokens, runs: int) -> list[R
     await client.call(f"{mesh.url}/v1/completions", {"prompt": tokens.ids(), "max_tokens": 1})
     receiver = (await mesh.workers())[1]["id"]
     store = next(file.parent for file in mesh.data_dir.glob("workers/*/id") if read_secret(file) == receiver)
-    rates, plain, during, before = [], [], [], []
+    rates, plain, filed, during, before = [], [], [], [], []
     for run in range(2 * runs):
         await mesh.stop()
         for folder in store.glob("chunks-*"):
@@ -80,6 +85,7 @@ async def measure(mesh: Mesh, prose: Prose, tokens: Tokens, runs: int) -> list[R
             size = (await mesh.workers())[1]["store_bytes"]
             rates.append(size / (ended - started))
             plain.append(await _socket_rate(size))
+            filed.append(await _socket_rate(size, mesh.setup.folder / f"copy-{run}"))
             continue
         stream = asyncio.create_task(client.chat(mesh.url, [prose.message("user", 16)], 400, ignore_eos=True))
         await asyncio.sleep(0.7)
@@ -87,7 +93,8 @@ async def measure(mesh: Mesh, prose: Prose, tokens: Tokens, runs: int) -> list[R
         reply = await stream
         during.append(reply.longest_gap(started, ended))
         before.append(reply.longest_gap(0, started))
+    speeds = {mesh.name: rates, "a socket": plain, "a socket into a file": filed}
     return [
-        Row(f"moving {size / 1e6:,.0f} MB", "MB/s", {mesh.name: median(rates) / 1e6, "a socket": median(plain) / 1e6}),
+        Row(f"moving {size / 1e6:,.0f} MB", "MB/s", {name: median(each) / 1e6 for name, each in speeds.items()}),
         Row("longest pause in a stream", "ms", {mesh.name: 1000 * max(during), "no transfer": 1000 * max(before)}),
     ]
