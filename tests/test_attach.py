@@ -196,6 +196,14 @@ def test_salted_requests_reuse_nothing_of_others(serve, attach, model):
     assert [reused(mesh.chat(messages, cache_salt=salt)) > 0 for salt in ("a", "b", None, "a")] == [0, 0, 0, 1]
 
 
+def test_the_servers_ram_cache_shows_no_tenant_anothers_prompt(serve, attach, model):
+    mesh, known = attach(serve("-m", model, "-np", 1)), user("known", 30)
+    secret = [known, user("secret", 100)]
+    mesh.chat(secret, cache_salt="a")
+    mesh.chat([known, user("other", 100)], cache_salt="b")
+    assert reused(mesh.chat(secret, cache_salt="b")) < 150
+
+
 def test_the_proxys_environment_routes_between_servers_that_do_not_save(
     serve, start, model, ledger, redis_program, tmp_path
 ):

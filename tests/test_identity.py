@@ -99,6 +99,15 @@ def test_two_images_never_share_state_and_the_text_before_them_is_reused(up, sta
     assert not matches_cold_run(replies[1], red, bare)
     assert 300 < reused(replies[1]) < reused(replies[2]) - 16
 
+    url = red[1]["content"][0]["image_url"]["url"]
+    block = {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": url.partition(",")[2]}}
+    options, expected = {"temperature": 0}, replies[0]["choices"][0]["message"]["content"]
+    turn = {"role": "user", "content": [block, red[1]["content"][1]]}
+    message = mesh.post("/v1/messages", system=red[0]["content"], messages=[turn], max_tokens=4, **options)
+    turn["content"] = [{"type": "input_image", "image_url": url}, {"type": "input_text", "text": text(2, 5)}]
+    response = mesh.post("/v1/responses", instructions=red[0]["content"], input=[turn], max_output_tokens=4, **options)
+    assert message["content"][0]["text"] == response["output"][0]["content"][0]["text"] == expected
+
     after_restart = mesh.restart().chat(red, **WITH_LOGPROBS)
     assert matches_cold_run(after_restart, red, bare)
     # b9222 refuses to save while it has a projector.

@@ -141,6 +141,10 @@ class Engine(Protocol):
     def places_requests(self) -> bool:
         """Whether a step reuses the best state that the engine has anywhere, not only what its slot holds."""
 
+    @property
+    def swaps_slots(self) -> bool:
+        """Whether a step that keeps under half of its slot may be given another namespace's state instead."""
+
     def namespace_of(self, request: Request) -> Name:
         """The engine's namespace, or another if the request changes how state is computed."""
 

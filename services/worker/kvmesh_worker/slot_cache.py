@@ -51,7 +51,7 @@ class SlotCache:
         # State that does not rewind must stop at a checkpoint, for which its tokens are needed.
         if not (previous_turn and facts.survives_repeats) or (facts.layout and not facts.layout.rewinds):
             return None
-        for slot in self.slots:
+        for slot in () if self.engine.swaps_slots else self.slots:
             held = slot.held
             if not slot.job and (held.namespace, held.turn) == (namespace, previous_turn):
                 # After a failed save, only rendering makes the conversation storable again.

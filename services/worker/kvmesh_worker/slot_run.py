@@ -84,8 +84,11 @@ class SlotRun:
     def _may_reuse(self, held: Held, prompt: Tokens) -> bool:
         if len(prompt) == held.length and not self._engine.facts.survives_repeats:
             return False
+        shared = held.shared(self._namespace, prompt[:-1])
+        if self._engine.swaps_slots and 2 * shared <= held.length:
+            return False
         # Below its floor the slot lacks cells, which with --swa-full the engine would not notice.
-        return held.namespace == self._namespace and held.shared(self._namespace, prompt[:-1]) >= held.floor
+        return held.namespace == self._namespace and shared >= held.floor
 
     def _ours(self, prompt: Tokens) -> float:
         """The most that a step may reuse and still be stored. Other clients' state may have been shifted."""

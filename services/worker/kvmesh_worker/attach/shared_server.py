@@ -104,6 +104,11 @@ class SharedServer(LlamaServer):
         # b9222 reuses state across adapters, and restored state that does not rewind may only be extended.
         return not (self.sight.apart or self.sight.adapters) and rewinds(self.facts.namespace)
 
+    @property
+    def swaps_slots(self) -> bool:
+        # After b9222 the RAM cache also serves pinned requests.
+        return self.sight.apart and not self.cancels_only_streams
+
     def _end(self, reason: str) -> EngineDown:
         self.sight.ending = self.sight.ending or reason
         self.sight.ended.set()

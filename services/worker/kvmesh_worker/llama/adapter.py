@@ -162,6 +162,10 @@ class PrivateServer(LlamaServer):
     async def lost_slots(self, *, wake: bool) -> set[int]:
         return set()
 
+    @property
+    def swaps_slots(self) -> bool:
+        return False
+
     def keep_apart(self) -> None:
         """Every request is pinned to its slot already."""
 
