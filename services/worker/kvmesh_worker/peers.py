@@ -80,11 +80,13 @@ class Peers:
         return await asyncio.gather(*map(ask, peers))
 
     async def offers(
-        self, namespace: Name, wanted: Tokens, have: int, rates: Rates, tried: Container[object]
+        self, namespace: Name, wanted: Tokens, have: int, rates: Rates, tried: Container[object], *, expected: bool
     ) -> list[tuple[Offer, Member]]:
-        """What peers hold of the tokens beyond `have` tokens. In the same step the index learns that we compute it."""
-        peers = [peer for peer in self._publisher.peers if peer.id not in tried]
-        if not (peers and self._publisher.reachable) or have >= len(wanted):
+        """What peers hold of the tokens beyond `have` tokens. In the same step the index learns that we compute it.
+
+        With `expected` there are peers, even if the last heartbeat came before they started.
+        """
+        if not ((expected or self._publisher.peers) and self._publisher.reachable) or have >= len(wanted):
             return []
         timeout = min(1.0, 0.25 + rates.worth(have, len(wanted)))
         claim = self._background.spawn(self._claim(b"".join(chunk_names(namespace, wanted))))
@@ -92,6 +94,7 @@ class Peers:
         holdings = claim.result() if done else {}
         # The index knows whole chunks only, so whoever has as many as we do may have more of the next one.
         reach = {id: max(held.stored, held.resident, held.computing) for id, held in holdings.items()}
+        peers = [peer for peer in self._publisher.peers if peer.id not in tried]
         peers = [peer for peer in peers if reach.get(peer.id, 0) >= have - have % CHUNK_TOKENS]
         peers = sorted(peers, key=lambda peer: -reach.get(peer.id, 0))[:_MOST_ASKED]
         answers = await self._ask(peers, pb.Prefix(namespace=namespace, tokens=wanted.packed), timeout)
