@@ -1,15 +1,13 @@
 """The Indexer gRPC service and its process."""
 
 import asyncio
-from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
 
 import grpc
 import structlog
 from redis.asyncio import Redis, RedisCluster
-from redis.exceptions import AuthenticationError, RedisClusterException, RedisError
+from redis.exceptions import AuthenticationError
 
 from kvmesh import rpc
 from kvmesh.errors import SetupError
@@ -18,13 +16,12 @@ from kvmesh.tasks import race, stop_signal
 from kvmesh.trust import Trust
 from kvmesh.v1 import indexer_pb2 as pb
 from kvmesh.v1 import indexer_pb2_grpc
-from kvmesh_indexer.index import Index, StaleEpoch, connect
+from kvmesh_indexer import conversations
+from kvmesh_indexer.faults import REDIS_FAULTS, answer
+from kvmesh_indexer.index import Index, connect
 
 log = structlog.get_logger()
 
-T = TypeVar("T")
-
-_REDIS_FAULTS = (RedisError, RedisClusterException, OSError)
 _CONNECT_SECONDS = 5
 
 
@@ -43,7 +40,7 @@ class IndexerService(indexer_pb2_grpc.IndexerServicer):
 
     async def Lookup(self, request: pb.LookupRequest, context: rpc.Context) -> pb.LookupResponse:
         await _check_names(context, request.names)
-        candidates = await _answer(context, self._index.lookup(request.names))
+        candidates = await answer(context, self._index.lookup(request.names))
         if rpc.adopt_request_id(context):
             log.info("lookup", chunks=len(request.names) // NAME_BYTES, candidates=len(candidates))
         return pb.LookupResponse(candidates=candidates)
@@ -53,31 +50,22 @@ class IndexerService(indexer_pb2_grpc.IndexerServicer):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "worker.id and lease_ms are required")
         for tier in (request.stored, request.resident, request.computing):
             await _check_names(context, request.lookup, tier.added, tier.removed)
-        response = await _answer(context, self._index.publish(request))
+        response = await answer(context, self._index.publish(request))
         if rpc.adopt_request_id(context):
             log.info("published", worker=request.worker.id, stored_chunks=response.chunks.stored)
         return response
 
     async def Withdraw(self, request: pb.WithdrawRequest, context: rpc.Context) -> pb.WithdrawResponse:
-        await _answer(context, self._index.withdraw(request.worker))
+        await answer(context, self._index.withdraw(request.worker))
         return pb.WithdrawResponse()
 
     async def ListWorkers(self, request: pb.ListWorkersRequest, context: rpc.Context) -> pb.ListWorkersResponse:
-        return pb.ListWorkersResponse(workers=await _answer(context, self._index.workers()))
+        return pb.ListWorkersResponse(workers=await answer(context, self._index.workers()))
 
 
 async def _check_names(context: rpc.Context, *lists: bytes) -> None:
     if any(len(names) % NAME_BYTES for names in lists):
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"chunk names are {NAME_BYTES} bytes each")
-
-
-async def _answer(context: rpc.Context, call: Awaitable[T]) -> T:
-    try:
-        return await call
-    except StaleEpoch as error:
-        await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
-    except _REDIS_FAULTS as error:
-        await context.abort(grpc.StatusCode.UNAVAILABLE, f"Redis: {error}")
 
 
 async def reach_redis(url: str, password: str | None = None, patience: float = 0) -> Redis | RedisCluster:
@@ -86,7 +74,7 @@ async def reach_redis(url: str, password: str | None = None, patience: float = 0
     while True:
         try:
             return await connect(url, password)
-        except (*_REDIS_FAULTS, ValueError) as error:
+        except (*REDIS_FAULTS, ValueError) as error:
             if isinstance(error, ValueError | AuthenticationError) or asyncio.get_running_loop().time() >= deadline:
                 raise SetupError(f"cannot use Redis: {error}") from error
         await asyncio.sleep(0.05)
@@ -96,7 +84,7 @@ async def _report_health(server: rpc.Server, index: Index) -> None:
     while True:
         try:
             await index.workers()
-        except _REDIS_FAULTS as error:
+        except REDIS_FAULTS as error:
             log.warning("Redis is down", error=str(error))
             await server.set_serving(False)
         else:
@@ -109,8 +97,9 @@ async def run(settings: IndexerSettings) -> None:
     redis = await reach_redis(settings.redis_url, settings.redis_password, _CONNECT_SECONDS)
     index = Index(redis, settings.trust.token)
     add = partial(indexer_pb2_grpc.add_IndexerServicer_to_server, IndexerService(index))
+    services: rpc.Services = {"kvmesh.v1.Indexer": add, **conversations.services(redis, settings.trust.token)}
     try:
-        async with rpc.serve(settings.host, settings.port, settings.trust, {"kvmesh.v1.Indexer": add}) as server:
+        async with rpc.serve(settings.host, settings.port, settings.trust, services) as server:
             log.info("listening", grpc=rpc.join_address(settings.host, server.port))
             await race(stop_signal().wait(), _report_health(server, index))
     finally:

@@ -1,7 +1,7 @@
 """The HTTP routes."""
 
 import codecs
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -14,7 +14,7 @@ from kvmesh import rpc
 from kvmesh.errors import ApiError, BadRequest, NotFound, Unavailable
 from kvmesh.logs import REQUEST_ID_HEADER, current_request_id
 from kvmesh.v1 import worker_pb2 as pb
-from kvmesh_router import admin
+from kvmesh_router import admin, page
 from kvmesh_router.access import Keys
 from kvmesh_router.decoding import decode
 from kvmesh_router.dialects.dialect import Dialect, Enough
@@ -25,12 +25,11 @@ from kvmesh_router.engine_request import Address
 from kvmesh_router.event_stream import EventStream
 from kvmesh_router.fleet import Fleet
 from kvmesh_router.gateway import Gateway
+from kvmesh_router.handlers import JSON, TENANT, json_response
 from kvmesh_router.origins import Origins
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-_JSON = "application/json"
-_TENANT = web.RequestKey("tenant", bytes)
 _HEALTH = ("/health", "/v1/health")
 _GENERATING = {
     **dict.fromkeys(("/v1/chat/completions", "/chat/completions"), openai(pb.ENDPOINT_CHAT)),
@@ -52,15 +51,11 @@ _PUBLIC_PROPS = (
 )
 
 
-def _json(value: object) -> web.Response:
-    return web.Response(body=msgspec.json.encode(value), content_type=_JSON)
-
-
 def _refusal(request: web.Request, error: ApiError) -> web.Response:
     dialect = _DIALECTS.get(request.path, MESSAGES if "anthropic-version" in request.headers else None)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(error.status)
     body = dialect.error_body(error) if dialect else error.body()
-    return web.Response(status=error.status, body=body, content_type=_JSON, headers=headers)
+    return web.Response(status=error.status, body=body, content_type=JSON, headers=headers)
 
 
 class Facade:
@@ -73,7 +68,7 @@ class Facade:
         self._awaited_workers = workers
         self._started = datetime.now(UTC).replace(microsecond=0)
 
-    def application(self) -> web.Application:
+    def application(self, *further: Iterable[web.RouteDef]) -> web.Application:
         app = web.Application(middlewares=[self._frame], client_max_size=rpc.MAX_BODY_BYTES)
         app.on_response_prepare.append(self._add_headers)
         app.add_routes(
@@ -86,6 +81,8 @@ class Facade:
                 web.get("/props", self._props),
                 web.get("/admin/workers", self._workers),
                 web.post("/admin/workers/{id}/{action:drain|resume}", self._drain_or_resume),
+                *page.routes(),
+                *(route for routes in further for route in routes),
             ]
         )
         return app
@@ -109,8 +106,8 @@ class Facade:
                 return web.Response(status=204)
             if request.path.startswith("/admin/"):
                 self._keys.check_admin(request.headers)
-            elif request.path not in _HEALTH:
-                request[_TENANT] = self._keys.tenant(request.headers)
+            elif request.path not in _HEALTH and request.path not in page.PATHS:
+                request[TENANT] = self._keys.tenant(request.headers)
             return await handler(request)
         except ApiError as error:
             return _refusal(request, error)
@@ -129,41 +126,41 @@ class Facade:
     async def _health(self, _request: web.Request) -> web.Response:
         if not self.healthy:
             raise Unavailable("no worker is ready yet")
-        return _json({"status": "ok"})
+        return json_response({"status": "ok"})
 
     async def _models(self, request: web.Request) -> web.Response:
         names = self._fleet.models()
         if "anthropic-version" in request.headers:
             entry = {"type": "model", "created_at": self._started, "lifecycle": "active"}
             ends = {"first_id": min(names, default=None), "last_id": max(names, default=None), "has_more": False}
-            return _json({"data": [{"id": name, "display_name": name, **entry} for name in names], **ends})
+            return json_response({"data": [{"id": name, "display_name": name, **entry} for name in names], **ends})
         entry = {"object": "model", "created": int(self._started.timestamp()), "owned_by": "kvmesh"}
-        return _json({"object": "list", "data": [{"id": name, **entry} for name in names]})
+        return json_response({"object": "list", "data": [{"id": name, **entry} for name in names]})
 
     async def _workers(self, _request: web.Request) -> web.Response:
-        return _json({"workers": admin.workers(self._fleet)})
+        return json_response({"workers": admin.workers(self._fleet)})
 
     async def _drain_or_resume(self, request: web.Request) -> web.Response:
         drained = request.match_info["action"] == "drain"
-        return _json(await admin.set_drained(self._fleet, request.match_info["id"], drained=drained))
+        return json_response(await admin.set_drained(self._fleet, request.match_info["id"], drained=drained))
 
     async def _props(self, request: web.Request) -> web.Response:
         props = msgspec.json.decode(await self._gateway.query("/props", request.query.get("model"), b""))
         public = {name: props[name] for name in _PUBLIC_PROPS if name in props}
-        return _json({**public, "model_path": PurePosixPath(props.get("model_path", "")).name})
+        return json_response({**public, "model_path": PurePosixPath(props.get("model_path", "")).name})
 
     async def _query(self, request: web.Request) -> web.Response:
         body = (await request.read()).removeprefix(codecs.BOM_UTF8)
         answer = await self._gateway.query(request.path, decode(body, Address).model, body)
-        return web.Response(body=answer, content_type=_JSON)
+        return web.Response(body=answer, content_type=JSON)
 
     async def _count_tokens(self, dialect: Dialect, request: web.Request) -> web.Response:
-        parsed, _ = dialect.read(await request.read(), request[_TENANT])
-        count = {"input_tokens": await self._gateway.count_tokens(parsed)}
-        return _json({"object": "response.input_tokens", **count} if dialect is RESPONSES else count)
+        parsed, _ = dialect.read(await request.read(), request[TENANT])
+        count = {"input_tokens": len(await self._gateway.render(parsed))}
+        return json_response({"object": "response.input_tokens", **count} if dialect is RESPONSES else count)
 
     async def _generate(self, dialect: Dialect, request: web.Request) -> web.StreamResponse:
-        parsed, reply = dialect.read(await request.read(), request[_TENANT])
+        parsed, reply = dialect.read(await request.read(), request[TENANT])
         if reply.stream:
             return await EventStream(request, reply).run(self._gateway, parsed)
 
@@ -172,4 +169,4 @@ class Facade:
 
         with suppress(Enough):
             await self._gateway.generate(parsed, keep)
-        return web.Response(body=reply.end(), content_type=_JSON)
+        return web.Response(body=reply.end(), content_type=JSON)

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import grpc
 import structlog
@@ -21,6 +21,11 @@ log = structlog.get_logger()
 
 Answer = TypeVar("Answer", pb.QueryResponse, pb.RenderResponse)
 T = TypeVar("T")
+
+
+class Served(NamedTuple):
+    worker: str
+    outcome: pb.Outcome
 
 
 async def _in_a_form_that_renders(
@@ -44,11 +49,11 @@ class Gateway:
         self._fleet = fleet
         self._queue_seconds = queue_seconds
 
-    async def generate(self, request: ClientRequest, emit: Emit) -> None:
+    async def generate(self, request: ClientRequest, emit: Emit) -> Served:
         """`emit` gets a stream's events as they come, or the whole reply once it is complete."""
         answering = False
 
-        async def attempt(request: ClientRequest) -> None:
+        async def attempt(request: ClientRequest) -> Served:
             choices = Choices(request.choices)
 
             async def relay(data: bytes) -> None:
@@ -59,25 +64,26 @@ class Gateway:
 
             for task in request.tasks:
                 choices.begin(task)
-                await self._run(task, relay)
+                served = await self._run(task, relay)
+            return served
 
-        await _in_a_form_that_renders(request, attempt, lambda: answering)
+        return await _in_a_form_that_renders(request, attempt, lambda: answering)
 
     async def warm(self, request: ClientRequest) -> pb.Outcome:
         async def discard(_data: bytes) -> None:
             """A warming request has no reply."""
 
         async def attempt(request: ClientRequest) -> pb.Outcome:
-            return await self._run(replace(next(request.tasks), warm=True, transcript=None), discard)
+            return (await self._run(replace(next(request.tasks), warm=True, transcript=None), discard)).outcome
 
         return await _in_a_form_that_renders(request, attempt)
 
-    async def count_tokens(self, request: ClientRequest) -> int:
-        async def attempt(request: ClientRequest) -> int:
+    async def render(self, request: ClientRequest) -> Tokens:
+        async def attempt(request: ClientRequest) -> Tokens:
             task = next(request.tasks)
             message, metadata = pb.RenderRequest(endpoint=task.endpoint, body=task.body), self._metadata()
             response = await self._ask(task.model, lambda link: link.stub.Render(message, metadata=metadata))
-            return len(Tokens(response.rendering.tokens))
+            return Tokens(response.rendering.tokens)
 
         return await _in_a_form_that_renders(request, attempt)
 
@@ -88,7 +94,7 @@ class Gateway:
     def _metadata(self) -> tuple[tuple[str, str], ...]:
         return rpc.call_metadata(self._fleet.trust)
 
-    async def _run(self, task: Task, emit: Emit) -> pb.Outcome:
+    async def _run(self, task: Task, emit: Emit) -> Served:
         try:
             worker, outcome = await Dispatch(self._fleet, task, emit, self._queue_seconds).run()
         except ApiError as error:
@@ -101,7 +107,7 @@ class Gateway:
             prompt_tokens=outcome.prompt_tokens,
             reused_tokens=outcome.reused_tokens,
         )
-        return outcome
+        return Served(worker, outcome)
 
     async def _ask(self, model: str | None, call: Callable[[Link], Awaitable[Answer]]) -> Answer:
         """For what needs no slot, and so can be asked of any worker."""

@@ -15,6 +15,8 @@ from kvmesh.tasks import race, stop_signal
 from kvmesh.trust import Trust
 from kvmesh_router import grpc_api
 from kvmesh_router.access import Keys
+from kvmesh_router.cache_routes import CacheRoutes
+from kvmesh_router.conversations.routes import ConversationRoutes
 from kvmesh_router.facade import Facade
 from kvmesh_router.fleet import Fleet
 from kvmesh_router.gateway import Gateway
@@ -74,10 +76,11 @@ async def run(settings: RouterSettings) -> None:
         fleet = Fleet(indexer, settings.trust)
         gateway = Gateway(fleet, settings.queue_seconds)
         facade = Facade(fleet, gateway, settings.keys, settings.origins, workers=settings.workers)
+        conversations = ConversationRoutes(indexer, fleet, gateway, settings.queue_seconds)
         services = grpc_api.services(fleet, gateway, settings.keys)
         # aiohttp waits that long twice: for handlers to finish, and again after it has told them to.
         runner = web.AppRunner(
-            facade.application(),
+            facade.application(conversations.routes(), CacheRoutes(fleet, settings.keys).routes()),
             handler_cancellation=True,
             access_log=None,
             shutdown_timeout=settings.grace_seconds / 4,

@@ -145,6 +145,10 @@ class Engine(Protocol):
     def swaps_slots(self) -> bool:
         """Whether a step that keeps under half of its slot may be given another namespace's state instead."""
 
+    @property
+    def statistics(self) -> bytes:
+        """A JSON object of the engine's own figures, as last heard, or nothing."""
+
     def namespace_of(self, request: Request) -> Name:
         """The engine's namespace, or another if the request changes how state is computed."""
 
@@ -174,6 +178,9 @@ class Engine(Protocol):
 
     async def restore(self, slot: int, file: Path) -> float:
         """The reverse of `save`. After StateRefused the slot is empty."""
+
+    async def erase(self, slot: int) -> None:
+        """Empties the slot."""
 
     async def lost_slots(self, *, wake: bool) -> set[int]:
         """The slots that no longer hold what their last step left. Only with `wake` may asking load the model."""

@@ -18,6 +18,7 @@ from kvmesh.tasks import Notifier, in_thread, race, stop_signal
 from kvmesh.trust import Trust, ensure_secret
 from kvmesh.v1 import worker_pb2, worker_pb2_grpc
 from kvmesh.v1.indexer_pb2 import Member
+from kvmesh_worker import cache_service
 from kvmesh_worker.archive import Archive
 from kvmesh_worker.attach.remote import Target, connect
 from kvmesh_worker.attach.start import attach
@@ -103,7 +104,8 @@ async def run(settings: WorkerSettings) -> None:
         worker = Worker(member, Archive(store, staging), changed, indexer, settings.trust, settings.grace_seconds)
         stack.push_async_callback(worker.peers.close)
         service = WorkerService(worker, queue_limit=settings.queue_limit, queue_seconds=settings.queue_seconds)
-        services = {"kvmesh.v1.Worker": partial(worker_pb2_grpc.add_WorkerServicer_to_server, service)}
+        add = partial(worker_pb2_grpc.add_WorkerServicer_to_server, service)
+        services: rpc.Services = {"kvmesh.v1.Worker": add, **cache_service.services(worker)}
         server = await stack.enter_async_context(rpc.serve(settings.host, settings.port, settings.trust, services))
         member.address = settings.advertise or rpc.join_address(settings.host, server.port)
         stack.push_async_callback(worker.publisher.withdraw)

@@ -71,7 +71,7 @@ class Worker:
             status.slots.add()
         if cache:
             rates = cache.meter.rates
-            status.engine_pid = cache.engine.facts.pid
+            status.engine_pid, status.engine_statistics = cache.engine.facts.pid, cache.engine.statistics
             status.rates.CopyFrom(rates.to_message())
             status.queued = len(cache.queue) + cache.sharing
             status.wait_seconds, status.service_seconds = cache.wait_seconds(), cache.meter.service.seconds

@@ -212,6 +212,7 @@ class Status(_message.Message):
     STORE_QUOTA_BYTES_FIELD_NUMBER: _builtins.int
     SERVICE_SECONDS_FIELD_NUMBER: _builtins.int
     STORAGE_FIELD_NUMBER: _builtins.int
+    ENGINE_STATISTICS_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Grows with every status of one epoch, so that a reader can ignore an older one."""
     state: Global___State.ValueType
@@ -238,6 +239,8 @@ class Status(_message.Message):
     """Estimated seconds for which a request holds a slot."""
     storage: _builtins.str
     """How its engine's state is kept: "rows", "rows and checkpoints", "checkpoints", or "" if it cannot be."""
+    engine_statistics: _builtins.bytes
+    """A JSON object of the engine's own figures; empty if it has none."""
     @_builtins.property
     def worker(self) -> _indexer_pb2.Member: ...
     @_builtins.property
@@ -265,10 +268,11 @@ class Status(_message.Message):
         store_quota_bytes: _builtins.int = ...,
         service_seconds: _builtins.float = ...,
         storage: _builtins.str = ...,
+        engine_statistics: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rates", b"rates", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_seconds", b"backlog_seconds", "context", b"context", "engine_pid", b"engine_pid", "model", b"model", "namespace", b"namespace", "pid", b"pid", "queued", b"queued", "rates", b"rates", "renderer", b"renderer", "sequence", b"sequence", "service_seconds", b"service_seconds", "slots", b"slots", "state", b"state", "storage", b"storage", "store_bytes", b"store_bytes", "store_quota_bytes", b"store_quota_bytes", "wait_seconds", b"wait_seconds", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_seconds", b"backlog_seconds", "context", b"context", "engine_pid", b"engine_pid", "engine_statistics", b"engine_statistics", "model", b"model", "namespace", b"namespace", "pid", b"pid", "queued", b"queued", "rates", b"rates", "renderer", b"renderer", "sequence", b"sequence", "service_seconds", b"service_seconds", "slots", b"slots", "state", b"state", "storage", b"storage", "store_bytes", b"store_bytes", "store_quota_bytes", b"store_quota_bytes", "wait_seconds", b"wait_seconds", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

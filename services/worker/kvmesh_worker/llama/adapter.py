@@ -45,6 +45,10 @@ class LlamaServer:
     # If the engine has adapters: the slots whose last request ran with the default ones.
     default_adapters: set[int] | None = None
 
+    @property
+    def statistics(self) -> bytes:
+        return b""
+
     def namespace_of(self, request: Request) -> Name:
         if request.flag("lora"):
             return scoped(self.facts.namespace, b"lora", bytes(request.fields["lora"]))
@@ -148,8 +152,11 @@ class LlamaServer:
             return float((await self.api.slot_action(slot, "restore", file))["timings"]["restore_ms"]) / 1000
         except StateRefused:
             # b9222 may leave cells allocated.
-            await self.api.slot_action(slot, "erase")
+            await self.erase(slot)
             raise
+
+    async def erase(self, slot: int) -> None:
+        await self.api.slot_action(slot, "erase")
 
 
 @dataclass(frozen=True, kw_only=True)
