@@ -45,6 +45,11 @@ class Request:
     def takes_any_slot(self) -> bool:
         return self.endpoint in (pb.ENDPOINT_EMBEDDINGS, pb.ENDPOINT_NATIVE_EMBEDDINGS, pb.ENDPOINT_RERANK)
 
+    @property
+    def literal(self) -> bool:
+        """Whether it is a chat whose messages must not make special tokens."""
+        return self.chat and bytes(self.fields.get("parse_special", b"")) == b"false"
+
     def flag(self, name: str) -> bool:
         """Whether a field is there, and is not null, false or 0."""
         return bytes(self.fields.get(name, b"null")) not in (b"null", b"false", b"0")

@@ -1,8 +1,9 @@
 """A running llama-server as an Engine."""
 
 import asyncio
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
 
@@ -17,6 +18,7 @@ from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_worker.engine import Emit, EngineDown, EngineFacts, Prompt, Request, StateRefused, Usage
 from kvmesh_worker.llama import replies
 from kvmesh_worker.llama.api import Api
+from kvmesh_worker.llama.vocabulary import Vocabulary
 
 # These would let a client pick or overwrite slots, or shift KV.
 _DROPPED_FIELDS = {"id_slot", "n", "n_cmpl", "n_cache_reuse", "cache_prompt"}
@@ -44,6 +46,7 @@ class LlamaServer:
     cancels_only_streams: bool
     # If the engine has adapters: the slots whose last request ran with the default ones.
     default_adapters: set[int] | None = None
+    _vocabulary: Vocabulary = field(default_factory=Vocabulary, init=False)
 
     @property
     def statistics(self) -> bytes:
@@ -57,6 +60,9 @@ class LlamaServer:
     async def render(self, request: Request) -> Prompt:
         if request.takes_any_slot:
             raise BadRequest("this request has no single prompt")
+        if request.literal:
+            specials = await self._vocabulary.specials(self.api)
+            return Prompt(await specials.render(request, self._apply_to_text, self.api.tokenize_each))
         if request.chat:
             content = await self.api.apply_template(request.fields)
         else:
@@ -73,6 +79,11 @@ class LlamaServer:
         before, _, after = content.replace(self.media_marker, "\0").partition("\0")
         parts = await self.api.tokenize(before), _first_medium(request), await self.api.tokenize(after)
         return Prompt(sum(parts, Tokens()), media=True)
+
+    async def _apply_to_text(self, body: Mapping[str, object]) -> str:
+        if self.media_marker in (text := await self.api.apply_template(body)):
+            raise BadRequest("`parse_special` cannot be false in a chat with images or sound", param="parse_special")
+        return text
 
     async def preamble(self, request: Request) -> Tokens:
         messages = msgspec.json.decode(request.fields["messages"], type=list[replies.Json]) if request.chat else []
@@ -107,6 +118,9 @@ class LlamaServer:
         return usage
 
     async def generate(self, slot: int, request: Request, emit: Emit, *, reuse: bool, earlier: Usage | None) -> Usage:
+        if request.literal:
+            # The engine would render it again, in its own way.
+            raise BadRequest("llama-server cannot complete a chat with `parse_special` false", param="parse_special")
         body: dict[str, object] = {name: value for name, value in request.fields.items() if name not in _DROPPED_FIELDS}
         body["cache_prompt"], path = reuse, _PATHS[request.endpoint]
         self._note_adapters(slot, default=not request.flag("lora"))

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import asynccontextmanager, contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 
 import httpx
@@ -110,6 +111,13 @@ class Api:
     async def tokenize(self, content: object) -> Tokens:
         body = {"content": content, "add_special": True, "parse_special": True}
         return Tokens.of((await self.call("/tokenize", body))["tokens"])
+
+    async def tokenize_each(self, texts: list[str]) -> list[list[int]]:
+        """Only the first text begins a prompt."""
+        # Numbers among the texts come back as they are, so one that is no token shows where each text ends.
+        ids = (await self.tokenize([item for text in texts for item in (text, -1)])).ids()
+        ends = [at for at, token in enumerate(ids) if token < 0]
+        return [ids[start + 1 : end] for start, end in pairwise([-1, *ends])]
 
     async def prefill(self, slot: int, tokens: Tokens, *, reuse: bool) -> Usage:
         # Even n_predict 0 samples a token, which is not added to the slot.
