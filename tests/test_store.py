@@ -155,6 +155,38 @@ def test_a_chunk_that_is_being_read_is_not_evicted(tmp_path):
     assert [bench.restore(Shape(), tokens)[1] for tokens in (old, new)] == [512, 0]
 
 
+def test_a_purge_removes_its_namespaces_from_tree_journal_and_disk_and_spares_the_others(tmp_path):
+    bench, tokens = Bench(tmp_path), list(range(600))
+    bench.save(slot_file(Shape(), tokens), 600)
+    store, spared, size = bench.store, set(bench.store.tree.chunks), bench.store.used_bytes
+    bench.namespace = CHECKPOINTED
+    for each in (tokens, [*tokens[:100], 7], [9] * 300):
+        bench.save(slot_file(Shape(recurrent=8), each), len(each))
+    before = store.used_bytes
+    with store.pinned(store.match(CHECKPOINTED, Tokens.of(tokens)).last.name):
+        assert asyncio.run(store.purge(CHECKPOINTED.__eq__)) == before - size > 0
+    assert set(store.tree.chunks) == {bytes.fromhex(file.stem) for file in store.folder.iterdir()} == spared
+    assert {name for name, came in store.journal.items() if came} == set(chunk_names(NAMESPACE, Tokens.of(tokens)))
+    assert (store.used_bytes, store.whole_chunks) == (size, 2)
+
+
+async def test_a_chunk_that_is_being_written_does_not_outlive_a_purge(tmp_path):
+    store = Bench(tmp_path).store
+    (chunk,) = store.tree.plan(NAMESPACE, Tokens.of([1] * 256), 256, 4)
+
+    async def fill(writer):
+        writer.write_payload([bytes(chunk.payload_bytes)])
+
+    async def fill_and_purge(writer):
+        await fill(writer)
+        await store.purge(NAMESPACE.__eq__)
+        assert not list(store.folder.iterdir())
+
+    assert not await store.add(chunk, fill_and_purge)
+    assert (list(store.folder.iterdir()), store.tree.chunks, store.used_bytes) == ([], {}, 0)
+    assert await store.add(chunk, fill)
+
+
 def test_a_passing_read_error_costs_no_chunk(tmp_path):
     bench, tokens = Bench(tmp_path), list(range(600))
     bench.save(slot_file(Shape(), tokens), 600)

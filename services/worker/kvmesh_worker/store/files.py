@@ -55,8 +55,18 @@ class ChunkWriter:
         self.chunk = chunk
         self._path = chunk_path(folder, chunk.name)
         self._draft = self._path.with_suffix(f".{os.urandom(4).hex()}.part")
-        self._file = open(self._draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600))  # noqa: SIM115
         self._check = _Check(chunk)
+
+    @contextmanager
+    def drafting(self) -> Iterator[None]:
+        """Whatever has not been committed by the end is removed."""
+        self._file = open(self._draft, "xb", opener=lambda path, flags: os.open(path, flags, 0o600))  # noqa: SIM115
+        try:
+            yield
+        finally:
+            with suppress(OSError):
+                self._file.close()
+            self.discard()
 
     def write(self, data: bytes) -> None:
         self._check.update(data)
@@ -75,8 +85,6 @@ class ChunkWriter:
         self._draft.rename(self._path)
 
     def discard(self) -> None:
-        with suppress(OSError):
-            self._file.close()
         self._draft.unlink(missing_ok=True)
 
 

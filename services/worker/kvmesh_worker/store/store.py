@@ -44,6 +44,8 @@ class ChunkStore:
         self.journal: dict[Name, bool] = {}
         self._changed = changed
         self._pins: Counter[Name] = Counter()
+        # Those that may still commit.
+        self._writers: set[files.ChunkWriter] = set()
         self._load()
         free = shutil.disk_usage(self.folder).free
         self.quota = int((free + self.used_bytes) * DISK_SHARE / neighbours) if quota is None else quota
@@ -110,6 +112,16 @@ class ChunkStore:
         log.warning("dropped a damaged chunk", chunk=damage.name.hex(), reason=str(damage), chunks=len(chunks))
         await self._delete(chunks)
 
+    async def purge(self, doomed: Callable[[Name], bool]) -> int:
+        """Removes all chunks of the doomed namespaces, even those being read or written. Returns the bytes freed."""
+        for writer in [writer for writer in self._writers if doomed(writer.chunk.namespace)]:
+            self._writers.remove(writer)
+            writer.discard()
+        roots = [root for namespace, first in self.tree.roots().items() if doomed(namespace) for root in first]
+        chunks = [chunk for root in roots for chunk in self._forget(root)]
+        await self._delete(chunks)
+        return sum(map(_disk_bytes, chunks))
+
     async def add(
         self, chunk: Chunk, fill: Callable[[files.ChunkWriter], Awaitable[None]], *, idle_seconds: float = 0
     ) -> bool:
@@ -130,26 +142,24 @@ class ChunkStore:
                 await self._delete(evicted)
                 return False
             self.used_bytes += size
+            self._writers.add(writer := files.ChunkWriter(self.folder, chunk))
             try:
                 await self._delete(evicted)
-                await self._write(chunk, fill, used)
+                with writer.drafting():
+                    await fill(writer)
+                    # Meanwhile another writer may have added it, or its dependency may have turned out damaged.
+                    if writer in self._writers and self.tree.accepts(chunk):
+                        writer.commit()
+                        self._enter(chunk, used)
             finally:
                 self.used_bytes -= size
+                self._writers.discard(writer)
+        if chunk.name not in self.tree.chunks:
+            return False
         replaced = [name for name in self.tree.replaced_by(chunk) if name not in self._pins]
         with self.pinned(chunk.name):
             await self._delete([gone for name in replaced for gone in self._forget(name)])
         return chunk.name in self.tree.chunks
-
-    async def _write(self, chunk: Chunk, fill: Callable[[files.ChunkWriter], Awaitable[None]], used: float) -> None:
-        writer = files.ChunkWriter(self.folder, chunk)
-        try:
-            await fill(writer)
-            # Meanwhile another writer may have added it, or its dependency may have turned out damaged.
-            if self.tree.accepts(chunk):
-                writer.commit()
-                self._enter(chunk, used)
-        finally:
-            writer.discard()
 
     async def cut(
         self, namespace: Name, source: Path, file: SlotFile, prompt_end: int, *, anchor: bool = False

@@ -105,6 +105,10 @@ class ChunkTree:
                 self.leaves.add(chunk.dependency)
         return chunk
 
+    def roots(self) -> dict[Name, list[Name]]:
+        """For each namespace, the chunks on which all its others depend."""
+        return {name: list(first) for name, first in self._dependents.items() if name not in self.chunks}
+
     def children(self, parent: Name) -> list[Chunk]:
         return self._children.get(parent, [])
 
