@@ -2,12 +2,15 @@
 
 import asyncio
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 
 from aiohttp import web
 
 from kvmesh.errors import ApiError
 from kvmesh_router.dialects.dialect import Enough, Reply
+from kvmesh_router.dispatch import Emit
 from kvmesh_router.gateway import Gateway
 from kvmesh_router.task import ClientRequest
 
@@ -24,12 +27,15 @@ class EventStream:
         self._last_write = time.monotonic()
 
     async def run(self, gateway: Gateway, request: ClientRequest) -> web.StreamResponse:
-        """Raises ApiError while nothing has been sent."""
+        return await self.relay(partial(gateway.generate, request))
+
+    async def relay(self, generate: Callable[[Emit], Awaitable[object]]) -> web.StreamResponse:
+        """Sends the reply to what `generate` emits. Raises ApiError while nothing has been sent."""
         beating = asyncio.create_task(self._beat())
         with suppress(ConnectionError):
             try:
                 with suppress(Enough):
-                    await gateway.generate(request, lambda data: self._write(self._reply.feed(data)))
+                    await generate(lambda data: self._write(self._reply.feed(data)))
                 last = self._reply.end()
             except ApiError as error:
                 if not self._response.prepared:
