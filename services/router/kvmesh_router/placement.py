@@ -1,9 +1,14 @@
 """Which worker gets a request: the one with the least wait + fetch + restore + compute, plus what it displaces."""
 
+import heapq
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from kvmesh.cost import ENGINE_TIME_PRICE, Rates
+
+# A worker asks only the peers that hold most, and weighing every holder for every worker would be quadratic.
+_MOST_SOURCES = 8
 
 
 @dataclass(frozen=True)
@@ -33,36 +38,60 @@ class Estimate:
     compute: float
 
 
-def _starts(worker: WorkerFacts, holders: Sequence[WorkerFacts]) -> Iterator[tuple[int, float, float]]:
+def _sources(fleet: Sequence[WorkerFacts]) -> dict[bytes, list[WorkerFacts]]:
+    """For each namespace, the workers that hold most of the prompt: in any form, and ready in their stores."""
+    holders = defaultdict(list)
+    for worker in fleet:
+        if worker.stored or worker.resident or worker.computing:
+            holders[worker.namespace].append(worker)
+    sources = {}
+    for namespace, group in holders.items():
+        furthest = heapq.nlargest(_MOST_SOURCES, group, key=lambda w: max(w.stored, w.resident, w.computing))
+        fullest = max(group, key=lambda w: w.stored)
+        sources[namespace] = furthest if fullest in furthest else [*furthest, fullest]
+    return sources
+
+
+def _starts(worker: WorkerFacts, sources: Sequence[WorkerFacts]) -> Iterator[tuple[int, float, float]]:
     """Each state that the worker could start from: (tokens, seconds until it exists, seconds to move it in)."""
     rates = worker.rates
     yield worker.resident, 0, 0
-    for holder in holders if rates.token_bytes or rates.fixed_bytes else ():
-        if holder.namespace != worker.namespace:
-            continue
-        for tokens, ready in ((holder.stored, 0.0), (holder.resident, 0.0), (holder.computing, holder.backlog)):
-            moving = tokens * (rates.restore + (holder.rates.save if tokens > holder.stored else 0))
-            if holder.id != worker.id:
-                moving += rates.fetch(holder.id, max(0, tokens - worker.stored))
-            yield tokens, ready, moving
+    if not (rates.token_bytes or rates.fixed_bytes):
+        return
+    if worker.stored > worker.resident:
+        yield worker.stored, 0, worker.stored * rates.restore
+    have = max(worker.stored, worker.resident)
+    for holder in (worker, *sources):
+        if holder.stored > have:
+            yield holder.stored, 0, _moving(worker, holder, holder.stored)
+        if holder.resident > have and holder.resident > holder.stored:
+            yield holder.resident, 0, _moving(worker, holder, holder.resident)
+        if holder.computing > have and holder.computing > holder.stored:
+            yield holder.computing, holder.backlog, _moving(worker, holder, holder.computing)
 
 
-def estimate(worker: WorkerFacts, holders: Sequence[WorkerFacts], prompt_tokens: int) -> Estimate:
-    def starting_from(tokens: int, ready: float, moving: float) -> Estimate:
+def _moving(worker: WorkerFacts, holder: WorkerFacts, tokens: int) -> float:
+    seconds = tokens * (worker.rates.restore + (holder.rates.save if tokens > holder.stored else 0))
+    return seconds if holder.id == worker.id else seconds + worker.rates.fetch(holder.id, tokens - worker.stored)
+
+
+def _estimate(worker: WorkerFacts, sources: Sequence[WorkerFacts], prompt_tokens: int) -> Estimate:
+    options = []
+    for tokens, ready, moving in _starts(worker, sources):
         compute = worker.rates.compute(min(tokens, prompt_tokens - 1), prompt_tokens)
         # Computing holds up the requests that run beside it, and each of them takes its share of every batch.
         crowding = ENGINE_TIME_PRICE * compute * (1 + worker.running) + worker.running * worker.rates.decode
         displace = 0 if tokens and tokens == worker.resident and not moving else worker.displace
-        seconds = max(worker.wait, worker.backlog, ready) + moving + compute + crowding + displace
-        return Estimate(worker.id, seconds, worker.wait, compute)
-
-    return min((starting_from(*start) for start in _starts(worker, holders)), key=lambda option: option.seconds)
+        options.append((max(worker.wait, worker.backlog, ready) + moving + compute + crowding + displace, compute))
+    seconds, compute = min(options)
+    return Estimate(worker.id, seconds, worker.wait, compute)
 
 
 def place(candidates: Sequence[WorkerFacts], fleet: Sequence[WorkerFacts], prompt_tokens: int) -> list[Estimate]:
     """The candidates, best first. The rest of the `fleet` takes no requests, but can be fetched from."""
-    holders = [worker for worker in fleet if worker.stored or worker.resident or worker.computing]
-    return sorted((estimate(worker, holders, prompt_tokens) for worker in candidates), key=lambda each: each.seconds)
+    sources = _sources(fleet)
+    estimates = (_estimate(worker, sources.get(worker.namespace, ()), prompt_tokens) for worker in candidates)
+    return sorted(estimates, key=lambda each: each.seconds)
 
 
 def longest_wait(ranking: Sequence[Estimate]) -> float | None:

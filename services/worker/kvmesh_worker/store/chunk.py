@@ -10,6 +10,7 @@ from kvmesh.prefix import CHUNK_TOKENS, NAME_BYTES, TOKEN_BYTES, Name, Tokens, c
 FORMAT = 1
 CHECKSUM_BYTES = 16
 _MAGIC = b"KVMC"
+_DISK_BLOCK = 4096
 _NO_BASE = bytes(NAME_BYTES)
 _HEADER = struct.Struct("<4sHH16s16s16sIIIIQ")
 MAX_HEADER_BYTES = _HEADER.size + CHUNK_TOKENS * TOKEN_BYTES
@@ -74,6 +75,10 @@ class Chunk:
     @property
     def file_bytes(self) -> int:
         return _HEADER.size + len(self.tokens.packed) + self.payload_bytes + CHECKSUM_BYTES
+
+    @property
+    def disk_bytes(self) -> int:
+        return -(-self.file_bytes // _DISK_BLOCK) * _DISK_BLOCK
 
     def header(self) -> bytes:
         names = (self.namespace, self.parent, self.base or _NO_BASE)

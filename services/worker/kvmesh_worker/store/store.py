@@ -25,11 +25,6 @@ log = structlog.get_logger()
 
 # Of the free disk, for all the stores on a machine, unless a quota is given.
 DISK_SHARE = 0.25
-_DISK_BLOCK = 4096
-
-
-def _disk_bytes(chunk: Chunk) -> int:
-    return -(-chunk.file_bytes // _DISK_BLOCK) * _DISK_BLOCK
 
 
 class ChunkStore:
@@ -38,7 +33,6 @@ class ChunkStore:
         self.folder = data_dir / f"chunks-v{FORMAT}"
         self.folder.mkdir(mode=0o700, exist_ok=True)
         self.tree = ChunkTree()
-        self.used_bytes = 0
         self.whole_chunks = 0
         # Whole chunks that came (True) or went (False) since the publisher last took them.
         self.journal: dict[Name, bool] = {}
@@ -46,10 +40,15 @@ class ChunkStore:
         self._pins: Counter[Name] = Counter()
         # Those that may still commit.
         self._writers: set[files.ChunkWriter] = set()
+        self._reserved_bytes = 0
         self._load()
         free = shutil.disk_usage(self.folder).free
         self.quota = int((free + self.used_bytes) * DISK_SHARE / neighbours) if quota is None else quota
-        files.remove(self.folder, self._evict(self.quota, float("inf")))
+        files.remove(self.folder, self._gone(self.tree.evict(self.quota, (), time.time())))
+
+    @property
+    def used_bytes(self) -> int:
+        return self.tree.disk_bytes + self._reserved_bytes
 
     def _load(self) -> None:
         waiting: defaultdict[Name, list[tuple[Chunk, float]]] = defaultdict(list)
@@ -66,23 +65,17 @@ class ChunkStore:
 
     def _enter(self, chunk: Chunk, used: float) -> None:
         self.tree.add(chunk, used)
-        self.used_bytes += _disk_bytes(chunk)
         if chunk.whole:
             self.whole_chunks += 1
             self.journal[chunk.name] = True
 
-    def _forget(self, name: Name) -> list[Chunk]:
-        chunks = self.tree.remove(name)
-        self.used_bytes -= sum(map(_disk_bytes, chunks))
+    def _gone(self, chunks: list[Chunk]) -> list[Chunk]:
         self.whole_chunks -= sum(chunk.whole for chunk in chunks)
         self.journal.update((chunk.name, False) for chunk in chunks if chunk.whole)
         return chunks
 
-    def _evict(self, down_to: int, used_before: float) -> list[Chunk]:
-        evicted = []
-        while self.used_bytes > down_to and (name := self.tree.victim(self._pins, used_before)):
-            evicted += self._forget(name)
-        return evicted
+    def _forget(self, name: Name) -> list[Chunk]:
+        return self._gone(self.tree.remove(name))
 
     async def _delete(self, chunks: list[Chunk]) -> None:
         self._changed.notify()
@@ -103,24 +96,30 @@ class ChunkStore:
 
     def touch(self, match: Match) -> None:
         if match.pieces and (name := match.last.name) in self.tree.used:
-            self.tree.used[name] = time.time()
+            self.tree.order.touch(name, time.time())
             with suppress(OSError):
                 os.utime(files.chunk_path(self.folder, name))
 
-    async def drop(self, damage: DamagedChunk) -> None:
+    def mark_copied(self, match: Match) -> None:
+        if match.last.name in self.tree.chunks:
+            self.tree.mark_copied(match)
+
+    async def drop(self, damage: DamagedChunk) -> int:
+        """Returns the number of chunks that went."""
         chunks = self._forget(damage.name)
         log.warning("dropped a damaged chunk", chunk=damage.name.hex(), reason=str(damage), chunks=len(chunks))
         await self._delete(chunks)
+        return len(chunks)
 
     async def purge(self, doomed: Callable[[Name], bool]) -> int:
         """Removes all chunks of the doomed namespaces, even those being read or written. Returns the bytes freed."""
         for writer in [writer for writer in self._writers if doomed(writer.chunk.namespace)]:
             self._writers.remove(writer)
             writer.discard()
-        roots = [root for namespace, first in self.tree.roots().items() if doomed(namespace) for root in first]
+        roots = [root for namespace in self.tree.namespaces if doomed(namespace) for root in self.tree.roots(namespace)]
         chunks = [chunk for root in roots for chunk in self._forget(root)]
         await self._delete(chunks)
-        return sum(map(_disk_bytes, chunks))
+        return sum(chunk.disk_bytes for chunk in chunks)
 
     async def add(
         self, chunk: Chunk, fill: Callable[[files.ChunkWriter], Awaitable[None]], *, idle_seconds: float = 0
@@ -131,17 +130,17 @@ class ChunkStore:
         """
         if not self.tree.accepts(chunk):
             return chunk.name in self.tree.chunks
-        size, used = _disk_bytes(chunk), time.time() - idle_seconds
+        size, now = chunk.disk_bytes, time.time()
         # When other programs have filled the disk, the store keeps its size and goes on replacing the old.
         limit = min(self.quota, self.used_bytes + shutil.disk_usage(self.folder).free)
         if size > limit:
             return False
         with self.pinned(chunk.dependency):
-            evicted = self._evict(limit - size, used if idle_seconds else float("inf"))
+            evicted = self._gone(self.tree.evict(limit - size - self._reserved_bytes, self._pins, now, idle_seconds))
             if self.used_bytes + size > limit:
                 await self._delete(evicted)
                 return False
-            self.used_bytes += size
+            self._reserved_bytes += size
             self._writers.add(writer := files.ChunkWriter(self.folder, chunk))
             try:
                 await self._delete(evicted)
@@ -150,9 +149,9 @@ class ChunkStore:
                     # Meanwhile another writer may have added it, or its dependency may have turned out damaged.
                     if writer in self._writers and self.tree.accepts(chunk):
                         writer.commit()
-                        self._enter(chunk, used)
+                        self._enter(chunk, now - idle_seconds)
             finally:
-                self.used_bytes -= size
+                self._reserved_bytes -= size
                 self._writers.discard(writer)
         if chunk.name not in self.tree.chunks:
             return False

@@ -1,15 +1,19 @@
 """The prefix tree of a store: what matches a prompt, what a save adds, and what goes first. No I/O."""
 
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from kvmesh.prefix import CHUNK_TOKENS, Name, Tokens, rewinds
 from kvmesh_worker.store.chunk import Chunk, Kind
+from kvmesh_worker.store.eviction import EvictionOrder
 from kvmesh_worker.store.thinning import thinned_out
 
 # Sharing fewer rows than this is not worth reading a second file for.
 _MIN_SHARED = 8
+_NEARLY = 7 / 8
 
 
 @dataclass(frozen=True)
@@ -44,14 +48,19 @@ def _order(chunk: Chunk) -> bytes:
 class ChunkTree:
     """Every chunk's dependency is in the tree, so whatever matches can be assembled."""
 
-    def __init__(self) -> None:
+    def __init__(self, order: EvictionOrder | None = None) -> None:
         # In order of addition, so a chunk comes after those that it depends on.
         self.chunks: dict[Name, Chunk] = {}
-        self.used: dict[Name, float] = {}
-        self.leaves: set[Name] = set()
+        # Those that have chunks, and how many.
+        self.namespaces: Counter[Name] = Counter()
+        self.disk_bytes = 0
+        self.order = order or EvictionOrder()
+        self.used, self.leaves = self.order.used, self.order.leaves
         # Sorted by tokens, which puts a prompt's best match next to where the prompt would go.
         self._children: dict[Name, list[Chunk]] = {}
         self._checkpoints: dict[Name, list[Chunk]] = {}
+        # Of the children, those that are not whole.
+        self._tails: dict[Name, list[Chunk]] = {}
         self._dependents: dict[Name, set[Name]] = {}
 
     def accepts(self, chunk: Chunk) -> bool:
@@ -72,14 +81,17 @@ class ChunkTree:
 
     def add(self, chunk: Chunk, used: float) -> None:
         self.chunks[chunk.name] = chunk
-        self.used[chunk.name] = used
-        self.leaves.add(chunk.name)
-        self.leaves.discard(chunk.dependency)
+        self.namespaces[chunk.namespace] += 1
+        self.disk_bytes += chunk.disk_bytes
+        self.order.add(chunk, self.chunks.get(chunk.dependency), used)
         self._dependents.setdefault(chunk.dependency, set()).add(chunk.name)
-        insort(self._family(chunk).setdefault(chunk.parent, []), chunk, key=_order)
+        for family in self._families(chunk):
+            insort(family.setdefault(chunk.parent, []), chunk, key=_order)
 
-    def _family(self, chunk: Chunk) -> dict[Name, list[Chunk]]:
-        return self._children if chunk.kind == Kind.ROWS else self._checkpoints
+    def _families(self, chunk: Chunk) -> tuple[dict[Name, list[Chunk]], ...]:
+        if chunk.whole:
+            return (self._children,)
+        return (self._children, self._tails) if chunk.kind == Kind.ROWS else (self._checkpoints,)
 
     def remove(self, name: Name) -> list[Chunk]:
         """Removes a chunk with all that depends on it, and returns them, dependents first."""
@@ -89,28 +101,45 @@ class ChunkTree:
         return [self._remove_leaf(each) for each in reversed(doomed)]
 
     def _remove_leaf(self, name: Name) -> Chunk:
-        chunk, used = self.chunks.pop(name), self.used.pop(name)
-        self.leaves.remove(name)
-        siblings = self._family(chunk)[chunk.parent]
-        del siblings[bisect_left(siblings, _order(chunk), key=_order)]
-        if not siblings:
-            del self._family(chunk)[chunk.parent]
-        self._dependents[chunk.dependency].remove(name)
-        if not self._dependents[chunk.dependency]:
-            del self._dependents[chunk.dependency]
-        if chunk.dependency in self.chunks:
-            # Only the last chunk of a match is marked as used, so the mark moves up as chunks go.
-            self.used[chunk.dependency] = max(self.used[chunk.dependency], used)
-            if chunk.dependency not in self._dependents:
-                self.leaves.add(chunk.dependency)
+        chunk = self.chunks.pop(name)
+        self.disk_bytes -= chunk.disk_bytes
+        self.namespaces[chunk.namespace] -= 1
+        if not self.namespaces[chunk.namespace]:
+            del self.namespaces[chunk.namespace]
+        for family in self._families(chunk):
+            siblings = family[chunk.parent]
+            del siblings[bisect_left(siblings, _order(chunk), key=_order)]
+            if not siblings:
+                del family[chunk.parent]
+        dependents = self._dependents[dependency := chunk.dependency]
+        dependents.remove(name)
+        if not dependents:
+            del self._dependents[dependency]
+        self.order.remove(name, dependency, last_dependent=not dependents)
         return chunk
 
-    def roots(self) -> dict[Name, list[Name]]:
-        """For each namespace, the chunks on which all its others depend."""
-        return {name: list(first) for name, first in self._dependents.items() if name not in self.chunks}
+    def evict(self, down_to: float, pinned: Container[Name], now: float, idle_seconds: float = 0) -> list[Chunk]:
+        """Removes leaves until the chunks take that many bytes, or no leaf may go, and returns them."""
+        evicted = []
+        while self.disk_bytes > down_to and (name := self.order.victim(pinned, now, idle_seconds)):
+            evicted.append(self._remove_leaf(name))
+        return evicted
+
+    def mark_copied(self, match: Match) -> None:
+        """A peer has taken the match, so it goes early here, as do the ends of the prompts that it nearly covers."""
+        left_behind = [match.last.name]
+        for name in left_behind:
+            later = self._dependents.get(name, ())
+            left_behind += (each for each in later if _NEARLY * self.chunks[each].prompt_end <= match.length)
+        for name in (*(chunk.name for chunk in self.files_of(match)), *left_behind):
+            self.order.copied(name)
 
     def children(self, parent: Name) -> list[Chunk]:
         return self._children.get(parent, [])
+
+    def roots(self, namespace: Name) -> list[Name]:
+        """The chunks on which all others of the namespace depend."""
+        return list(self._dependents.get(namespace, ()))
 
     def match(self, namespace: Name, tokens: Tokens) -> Match:
         """The longest prefix that can be restored."""
@@ -199,12 +228,18 @@ class ChunkTree:
             chunks.append(Chunk(namespace, parent, start, block, prompt_end, len(block) * token_bytes))
             parent = chunks[-1].name
         fork = chunks[0]
-        lasting = [sibling for sibling in self.children(fork.parent) if not self._replaces(fork, sibling)]
-        base, shared = _closest(lasting, fork.tokens)
+        base, shared = _closest(self._lasting_neighbours(fork), fork.tokens)
         if base and shared >= _MIN_SHARED:
             owner, size = self._pieces(base, first + shared)[-1].chunk, (len(fork.tokens) - shared) * token_bytes
             chunks[0] = replace(fork, base=owner.name, shared=shared, payload_bytes=size)
         return chunks
+
+    def _lasting_neighbours(self, chunk: Chunk) -> list[Chunk]:
+        """On each side of where a new chunk goes, the nearest sibling that it does not replace."""
+        siblings = self.children(chunk.parent)
+        at = bisect_left(siblings, _order(chunk), key=_order)
+        sides = (map(siblings.__getitem__, side) for side in (range(at)[::-1], range(at, len(siblings))))
+        return [each for side in sides for each in islice((s for s in side if not self._replaces(chunk, s)), 1)]
 
     def plan_checkpoint(self, namespace: Name, tokens: Tokens, prompt_end: int, size: int, kind: Kind) -> Chunk | None:
         """The checkpoint at the end of `tokens`; None unless their rows are stored."""
@@ -217,7 +252,7 @@ class ChunkTree:
     def replaced_by(self, chunk: Chunk) -> list[Name]:
         """What a chunk that has just been added makes worthless."""
         if chunk.kind == Kind.ROWS:
-            return [tail.name for tail in self.children(chunk.parent) if self._replaces(chunk, tail)]
+            return [tail.name for tail in self._tails.get(chunk.parent, ()) if self._replaces(chunk, tail)]
         tokens = self.tokens_to(chunk.name)
         through, by = self._checkpoints_near(chunk.namespace, tokens, self.rows(chunk.namespace, tokens))
         stale = [old for old in by if old.prompt_end < old.end and _continues(chunk, tokens[old.start :], old)]
@@ -227,11 +262,6 @@ class ChunkTree:
         if tail.whole or tail.name not in self.leaves or tail.name == chunk.name:
             return False
         return chunk.tokens.packed.startswith(tail.tokens.packed) or _continues(chunk, chunk.tokens, tail)
-
-    def victim(self, pinned: Container[Name], used_before: float) -> Name | None:
-        """The leaf that has been unused for longest."""
-        name = min((name for name in self.leaves if name not in pinned), key=self.used.__getitem__, default=None)
-        return name if name and self.used[name] <= used_before else None
 
 
 def _continues(new: Chunk, tokens: Tokens, old: Chunk) -> bool:
