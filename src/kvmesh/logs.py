@@ -6,11 +6,13 @@ from contextlib import suppress
 
 import structlog
 
+from kvmesh import traces
+
 REQUEST_ID_HEADER = "x-request-id"
 
 
 def configure_logs(service: str, level: str) -> None:
-    """A terminal gets lines for people; anything else gets JSON."""
+    """A terminal gets lines for people; anything else gets JSON. Also starts the export of traces, if asked."""
     renderers: list[structlog.typing.Processor]
     if sys.stderr.isatty():
         # Rich tracebacks would print local variables, and with them prompts.
@@ -23,6 +25,7 @@ def configure_logs(service: str, level: str) -> None:
         processors=[
             structlog.contextvars.merge_contextvars,
             lambda _logger, _method, event: {**event, "service": service},
+            lambda _logger, _method, event: {**event, "trace_id": trace} if (trace := traces.trace_id()) else event,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="iso"),
             *renderers,
@@ -31,6 +34,10 @@ def configure_logs(service: str, level: str) -> None:
         logger_factory=lambda *_: _Stderr(),
         cache_logger_on_first_use=True,
     )
+    try:
+        traces.configure_export(service)
+    except ImportError:
+        structlog.get_logger().warning("OTEL_* variables ask for traces, which need: pip install 'kvmesh[otel]'")
 
 
 class _Stderr(structlog.WriteLogger):

@@ -1,13 +1,14 @@
-"""gRPC servers and channels as every service makes them: token, TLS, health, reflection and request ids."""
+"""gRPC servers and channels as every service makes them: token, TLS, health, reflection, request ids and traces."""
 
 import errno
 import hmac
+import inspect
 import os
 import re
 import secrets
 import socket
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from kvmesh import traces
 from kvmesh.errors import SetupError
 from kvmesh.logs import REQUEST_ID_HEADER, bind_request_id, current_request_id
 from kvmesh.trust import Trust
@@ -47,6 +49,8 @@ _REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)
 Context = grpc.aio.ServicerContext[Any, Any]
 # Full names of services, and functions that add them to a server.
 Services = Mapping[str, Callable[[grpc.aio.Server], None]]
+# Given a method's name, what to wrap a call of it in.
+Around = Callable[[str], AbstractContextManager[object]]
 
 
 def join_address(host: str, port: int) -> str:
@@ -61,21 +65,28 @@ def open_channel(address: str, trust: Trust) -> grpc.aio.Channel:
 
 
 def call_metadata(trust: Trust) -> tuple[tuple[str, str], ...]:
-    return ("authorization", f"Bearer {trust.token}"), (REQUEST_ID_HEADER, current_request_id())
+    metadata = ("authorization", f"Bearer {trust.token}"), (REQUEST_ID_HEADER, current_request_id())
+    return (*metadata, (traces.HEADER, parent)) if (parent := traces.traceparent()) else metadata
+
+
+def headers_of(context: Context) -> dict[str, str]:
+    return {key: str(value) for key, value in context.invocation_metadata() or ()}
 
 
 def begin_request(headers: Mapping[str, str]) -> None:
-    """Gives a client's request its id: the client's own, if that is fit for a log."""
+    """Gives a client's request its trace and its id: the client's own, if that is fit for a log."""
+    traces.adopt(headers.get(traces.HEADER, ""))
     given = headers.get(REQUEST_ID_HEADER, "")
     bind_request_id(given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(8))
 
 
 def adopt_request_id(context: Context) -> str:
-    """Makes the caller's request id this task's, for its logs and its own calls."""
-    request_id = next(
-        (str(value) for key, value in context.invocation_metadata() or () if key == REQUEST_ID_HEADER), ""
-    )
-    if request_id:
+    """Makes the caller's request id and trace this task's, for its logs and its own calls."""
+    headers = headers_of(context)
+    # A call that is being traced has a span of its own already.
+    if not traces.traceparent():
+        traces.adopt(headers.get(traces.HEADER, ""))
+    if request_id := headers.get(REQUEST_ID_HEADER, ""):
         bind_request_id(request_id)
     return request_id
 
@@ -118,6 +129,30 @@ class _RequireToken(grpc.aio.ServerInterceptor):
         await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the fleet's token is missing or wrong")
 
 
+class _Observe(grpc.aio.ServerInterceptor):
+    """Runs each call inside `around`, and inside a span if its caller has one."""
+
+    def __init__(self, around: Around | None) -> None:
+        self._around = around or nullcontext
+
+    async def intercept_service(
+        self, continuation: Callable[[grpc.HandlerCallDetails], Awaitable[Any]], details: grpc.HandlerCallDetails
+    ) -> Any:
+        handler = await continuation(details)
+        behaviour = handler and (handler.unary_unary or handler.unary_stream)
+        if details.method.startswith(_OPEN_SERVICES) or not inspect.iscoroutinefunction(behaviour):
+            return handler
+
+        async def observed(request: object, context: Context) -> Any:
+            adopt_request_id(context)
+            span = traces.span(details.method[1:], server=True) if traces.traceparent() else nullcontext()
+            with self._around(details.method.rpartition("/")[2]), span:
+                return await behaviour(request, context)
+
+        make = grpc.unary_unary_rpc_method_handler if handler.unary_unary else grpc.unary_stream_rpc_method_handler
+        return make(observed, handler.request_deserializer, handler.response_serializer)
+
+
 @dataclass
 class Server:
     port: int
@@ -139,12 +174,14 @@ class Server:
 
 @asynccontextmanager
 async def serve(
-    host: str, port: int, trust: Trust, services: Services, *, public: bool = False
+    host: str, port: int, trust: Trust, services: Services, *, public: bool = False, around: Around | None = None
 ) -> AsyncIterator[Server]:
     """Runs a server whose health starts as NOT_SERVING. `public` services check their callers themselves."""
     if not public:
         trust.check_listen(host)
-    interceptors = [_RequireToken(trust.token)] if trust.token and not public else []
+    interceptors: list[grpc.aio.ServerInterceptor] = [_RequireToken(trust.token)] if trust.token and not public else []
+    if around or (traces.exporting() and not public):
+        interceptors.append(_Observe(around))
     server = grpc.aio.server(interceptors=interceptors, options=_SERVER_OPTIONS)
     for add in services.values():
         add(server)

@@ -37,10 +37,14 @@ async def connect(url: str, password: str | None = None) -> Redis | RedisCluster
     return await RedisCluster.from_url(url, **options).initialize()
 
 
+def fleet_tag(token: str) -> str:
+    """Fleets that share a Redis but not a token cannot call each other, so they must not see each other either."""
+    return f"{{{digest(b'fleet', token.encode()).hex()[:12]}}}"
+
+
 class Index:
     def __init__(self, redis: Redis | RedisCluster, token: str) -> None:
-        # Fleets that share a Redis but not a token cannot call each other, so they must not see each other either.
-        self._key = f"kvmesh:index:{{{digest(b'fleet', token.encode()).hex()[:12]}}}"
+        self._key = f"kvmesh:index:{fleet_tag(token)}"
         self._script = redis.register_script((files(__package__) / "index.lua").read_text())
 
     async def _run(self, *arguments: bytes | str | int) -> Any:

@@ -16,9 +16,10 @@ from kvmesh.tasks import race, stop_signal
 from kvmesh.trust import Trust
 from kvmesh.v1 import indexer_pb2 as pb
 from kvmesh.v1 import indexer_pb2_grpc
-from kvmesh_indexer import conversations
+from kvmesh_indexer import conversations, records
 from kvmesh_indexer.faults import REDIS_FAULTS, answer
 from kvmesh_indexer.index import Index, connect
+from kvmesh_indexer.tally import Tally
 
 log = structlog.get_logger()
 
@@ -35,8 +36,9 @@ class IndexerSettings:
 
 
 class IndexerService(indexer_pb2_grpc.IndexerServicer):
-    def __init__(self, index: Index) -> None:
+    def __init__(self, index: Index, tally: Tally) -> None:
         self._index = index
+        self._tally = tally
 
     async def Lookup(self, request: pb.LookupRequest, context: rpc.Context) -> pb.LookupResponse:
         await _check_names(context, request.names)
@@ -62,6 +64,9 @@ class IndexerService(indexer_pb2_grpc.IndexerServicer):
     async def ListWorkers(self, request: pb.ListWorkersRequest, context: rpc.Context) -> pb.ListWorkersResponse:
         return pb.ListWorkersResponse(workers=await answer(context, self._index.workers()))
 
+    async def Scrape(self, request: pb.ScrapeRequest, context: rpc.Context) -> pb.Metrics:
+        return self._tally.packed()
+
 
 async def _check_names(context: rpc.Context, *lists: bytes) -> None:
     if any(len(names) % NAME_BYTES for names in lists):
@@ -80,27 +85,33 @@ async def reach_redis(url: str, password: str | None = None, patience: float = 0
         await asyncio.sleep(0.05)
 
 
-async def _report_health(server: rpc.Server, index: Index) -> None:
+async def _report_health(server: rpc.Server, index: Index, tally: Tally) -> None:
     while True:
         try:
-            await index.workers()
+            tally.workers.set(len(await index.workers()))
         except REDIS_FAULTS as error:
             log.warning("Redis is down", error=str(error))
             await server.set_serving(False)
         else:
             await server.set_serving(True)
+        tally.redis_up.set(server.serving)
         await asyncio.sleep(2)
 
 
 async def run(settings: IndexerSettings) -> None:
     settings.trust.check_listen(settings.host)
     redis = await reach_redis(settings.redis_url, settings.redis_password, _CONNECT_SECONDS)
-    index = Index(redis, settings.trust.token)
-    add = partial(indexer_pb2_grpc.add_IndexerServicer_to_server, IndexerService(index))
-    services: rpc.Services = {"kvmesh.v1.Indexer": add, **conversations.services(redis, settings.trust.token)}
+    token = settings.trust.token
+    index, tally = Index(redis, token), Tally(settings.port)
+    add = partial(indexer_pb2_grpc.add_IndexerServicer_to_server, IndexerService(index, tally))
+    services: rpc.Services = {
+        "kvmesh.v1.Indexer": add,
+        **conversations.services(redis, token),
+        **records.services(redis, token),
+    }
     try:
-        async with rpc.serve(settings.host, settings.port, settings.trust, services) as server:
+        async with rpc.serve(settings.host, settings.port, settings.trust, services, around=tally.call) as server:
             log.info("listening", grpc=rpc.join_address(settings.host, server.port))
-            await race(stop_signal().wait(), _report_health(server, index))
+            await race(stop_signal().wait(), _report_health(server, index, tally))
     finally:
         await redis.aclose()

@@ -16,6 +16,8 @@ class Keys:
     # Each API key's tenant, by the key's digest.
     tenants: Mapping[bytes, bytes] = field(default_factory=dict, repr=False)
     admin: bytes = field(default=b"", repr=False)
+    # The names that the keys file gives to tenants.
+    names: Mapping[bytes, str] = field(default_factory=dict)
 
     @classmethod
     def load(cls, api_keys: Iterable[str], file: Path | None, admin_key: str | None) -> "Keys":
@@ -23,10 +25,23 @@ class Keys:
         tenants: dict[bytes, bytes] = {}
         for source, key, group in entries:
             name = _checked(key, source)
-            tenant = digest(b"group", group.encode()) if group else digest(b"key", name)
+            tenant = _named(group) if group else _alone(name)
             if tenants.setdefault(name, tenant) != tenant:
                 raise SetupError(f"{source}: this key already belongs to another tenant")
-        return cls(tenants, b"" if admin_key is None else _checked(admin_key, "--admin-key"))
+        names = {_named(group): group for _, _, group in entries if group}
+        return cls(tenants, b"" if admin_key is None else _checked(admin_key, "--admin-key"), names)
+
+    def _tenant_of(self, key_digest: bytes) -> bytes:
+        return self.tenants.get(key_digest) or _alone(key_digest)
+
+    @property
+    def every_tenant(self) -> set[bytes]:
+        """Those of the API keys, and the admin key's own."""
+        return {self._tenant_of(key) for key in (*self.tenants, self.admin) if key}
+
+    def possible_tenants(self, text: str) -> set[bytes]:
+        """The tenant with that name and the tenant of that key, whether or not either is still known."""
+        return {_named(text.strip()), self._tenant_of(digest(text.strip().encode(errors="replace")))}
 
     def check_listen(self, host: str, *, allow_keyless: bool) -> None:
         if not (self.tenants or allow_keyless or is_loopback(host)):
@@ -42,7 +57,7 @@ class Keys:
         for given in _presented(headers):
             found = [tenant for name, tenant in self.tenants.items() if hmac.compare_digest(name, given)]
             if found or hmac.compare_digest(self.admin, given):
-                return found[0] if found else digest(b"key", given)
+                return found[0] if found else _alone(given)
         raise Unauthorized("the API key is missing or wrong: send it as `Authorization: Bearer KEY` or `x-api-key`")
 
     def check_admin(self, headers: Mapping[str, str]) -> None:
@@ -51,6 +66,14 @@ class Keys:
             return
         refusal = Forbidden if self.tenant(headers) else Unauthorized
         raise refusal("this needs the admin key" + ("" if self.admin else ": start kvmesh with --admin-key"))
+
+
+def _named(name: str) -> bytes:
+    return digest(b"group", name.encode(errors="replace"))
+
+
+def _alone(key_digest: bytes) -> bytes:
+    return digest(b"key", key_digest)
 
 
 def _presented(headers: Mapping[str, str]) -> list[bytes]:

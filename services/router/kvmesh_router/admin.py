@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import grpc
+from msgspec import Raw
 
 from kvmesh import rpc
 from kvmesh.errors import BadGateway, NotFound
@@ -29,6 +30,7 @@ class WorkerView:
     storage: str | None
     store_bytes: int
     store_quota_bytes: int
+    engine_statistics: Raw | None
 
 
 def _view(link: Link) -> WorkerView:
@@ -49,6 +51,7 @@ def _view(link: Link) -> WorkerView:
         storage=status.storage or None,
         store_bytes=status.store_bytes,
         store_quota_bytes=status.store_quota_bytes,
+        engine_statistics=Raw(status.engine_statistics) if status.engine_statistics else None,
     )
 
 

@@ -16,6 +16,7 @@ from kvmesh.v1 import worker_pb2 as pb
 from kvmesh.v1.indexer_pb2 import Holdings
 from kvmesh_router import placement
 from kvmesh_router.fleet import Fleet, Link, Sent
+from kvmesh_router.records.visit import Progress
 from kvmesh_router.task import Task
 
 log = structlog.get_logger()
@@ -27,14 +28,26 @@ Emit = Callable[[bytes], Awaitable[None]]
 MOST_FAILURES = 4
 # After that many Busy answers a request queues wherever it is sent.
 _MOST_BUSY = 3
+_RESIDENT = "It had the previous turn in a slot."
+_ONLY = "It was the only worker that could take the request."
+_MOVED = "Its slot came free while the request queued elsewhere."
+
+
+def _reason(ranking: list[placement.Estimate], chosen: placement.WorkerFacts) -> str:
+    if len(ranking) == 1:
+        return _ONLY
+    held = max(chosen.stored, chosen.resident, chosen.computing)
+    holding = f"held {held:,} tokens of the prompt and " if held else ""
+    return f"It {holding}was expected to take {ranking[0].seconds:.2f} s, the next best {ranking[1].seconds:.2f} s."
 
 
 class Dispatch:
-    def __init__(self, fleet: Fleet, task: Task, emit: Emit, queue_seconds: float) -> None:
+    def __init__(self, fleet: Fleet, task: Task, emit: Emit, queue_seconds: float, progress: Progress) -> None:
         """`emit` gets a stream's events as they come, or the whole reply once it is complete."""
         self._fleet = fleet
         self._task = task
         self._emit = emit
+        self._progress = progress
         self._arrived = time.monotonic()
         self._deadline = self._arrived + queue_seconds
         self._rendering: pb.Rendering | None = None
@@ -60,6 +73,7 @@ class Dispatch:
                 resident, sent = self._resident(candidates, message), Sent(scope)
                 if resident or len(candidates) == 1:
                     link = resident or link
+                    self._progress.placement = _RESIDENT if resident else _ONLY
                 else:
                     await self._locate(link)
                     if not (candidates := [link for link in candidates if link.usable]):
@@ -130,6 +144,7 @@ class Dispatch:
             candidates = [self._moving_to]
         ranking = placement.place([facts[link] for link in candidates], list(facts.values()), len(self._tokens))
         link = self._fleet.links[ranking[0].worker]
+        self._progress.placement = _MOVED if link is self._moving_to else _reason(ranking, facts[link])
         if (wait := placement.longest_wait(ranking)) is not None and self._busy < _MOST_BUSY:
             message.max_wait_seconds = wait
         return link, Sent(self._task.scope, self._tokens, ranking[0].compute)
@@ -139,6 +154,9 @@ class Dispatch:
         if self._rendering and link.status.renderer == self._renderer:
             message.rendering.CopyFrom(self._rendering)
         message.waited_seconds, self._moving_to = time.monotonic() - self._arrived, None
+        progress = self._progress
+        progress.worker, progress.model, progress.outcome = link.id, link.status.model, pb.Outcome()
+        progress.place_seconds, message.key = message.waited_seconds, progress.key
         call = link.stub.Generate(message, metadata=rpc.call_metadata(self._fleet.trust))
         link.sent.append(sent)
         try:
@@ -152,6 +170,7 @@ class Dispatch:
         whole, event = b"", await call.read()
         while isinstance(event, pb.GenerateEvent):
             kind = event.WhichOneof("event")
+            self._progress.note(event, stream=self._task.stream)
             if kind == "body" and self._task.stream:
                 self._answering, sent.tokens = True, Tokens()
                 await self._emit(event.body)

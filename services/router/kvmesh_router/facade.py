@@ -11,7 +11,7 @@ import msgspec
 from aiohttp import web
 
 from kvmesh import rpc
-from kvmesh.errors import ApiError, BadRequest, NotFound, Unavailable
+from kvmesh.errors import ApiError, BadRequest, NotFound
 from kvmesh.logs import REQUEST_ID_HEADER, current_request_id
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_router import admin, page
@@ -25,12 +25,14 @@ from kvmesh_router.engine_request import Address
 from kvmesh_router.event_stream import EventStream
 from kvmesh_router.fleet import Fleet
 from kvmesh_router.gateway import Gateway
-from kvmesh_router.handlers import JSON, TENANT, json_response
+from kvmesh_router.handlers import JSON, RETRY_SOON, SOURCE_HEADER, TENANT, json_response
+from kvmesh_router.monitor import HEALTH_PATHS
 from kvmesh_router.origins import Origins
+from kvmesh_router.records.book import Book
+from kvmesh_router.records.visit import Visit
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
-_HEALTH = ("/health", "/v1/health")
 _GENERATING = {
     **dict.fromkeys(("/v1/chat/completions", "/chat/completions"), openai(pb.ENDPOINT_CHAT)),
     "/v1/completions": openai(pb.ENDPOINT_COMPLETION),
@@ -44,6 +46,7 @@ _GENERATING = {
 }
 _COUNTING = {"/v1/messages/count_tokens": MESSAGES, "/v1/responses/input_tokens": RESPONSES}
 _DIALECTS = _GENERATING | _COUNTING
+_RECORDED = {*_GENERATING, "/chat"}
 # Listed one by one, so that a newer engine's fields cannot give away anything of its machine.
 _PUBLIC_PROPS = (
     *("default_generation_settings", "total_slots", "model_alias", "model_ftype", "modalities", "media_marker"),
@@ -53,19 +56,30 @@ _PUBLIC_PROPS = (
 
 def _refusal(request: web.Request, error: ApiError) -> web.Response:
     dialect = _DIALECTS.get(request.path, MESSAGES if "anthropic-version" in request.headers else None)
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}.get(error.status)
+    headers = {401: {"WWW-Authenticate": "Bearer"}, 503: RETRY_SOON}.get(error.status)
     body = dialect.error_body(error) if dialect else error.body()
     return web.Response(status=error.status, body=body, content_type=JSON, headers=headers)
 
 
+async def _handle(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Raises aiohttp's own refusals as ApiError."""
+    try:
+        return await handler(request)
+    except web.HTTPNotFound:
+        raise NotFound(f"there is no route {request.path}") from None
+    except web.HTTPClientError as error:
+        raise BadRequest(error.text or error.reason, status=error.status) from None
+    except web.RequestPayloadError as error:
+        raise BadRequest(f"the body cannot be read: {' '.join(str(error).split())}") from None
+
+
 class Facade:
-    def __init__(self, fleet: Fleet, gateway: Gateway, keys: Keys, origins: Origins, *, workers: int) -> None:
-        """`/health` first turns 200 when `workers` workers have started."""
+    def __init__(self, fleet: Fleet, gateway: Gateway, keys: Keys, origins: Origins, book: Book) -> None:
         self._fleet = fleet
         self._gateway = gateway
         self._keys = keys
         self._origins = origins
-        self._awaited_workers = workers
+        self._book = book
         self._started = datetime.now(UTC).replace(microsecond=0)
 
     def application(self, *further: Iterable[web.RouteDef]) -> web.Application:
@@ -76,7 +90,6 @@ class Facade:
                 *(web.post(path, partial(self._generate, dialect)) for path, dialect in _GENERATING.items()),
                 *(web.post(path, partial(self._count_tokens, dialect)) for path, dialect in _COUNTING.items()),
                 *(web.post(path, self._query) for path in ("/tokenize", "/detokenize", "/apply-template")),
-                *(web.get(path, self._health) for path in _HEALTH),
                 *(web.get(path, self._models) for path in ("/v1/models", "/models")),
                 web.get("/props", self._props),
                 web.get("/admin/workers", self._workers),
@@ -87,16 +100,9 @@ class Facade:
         )
         return app
 
-    @property
-    def healthy(self) -> bool:
-        links = [link for link in self._fleet.links.values() if link.connected]
-        if sum(link.status.state != pb.STATE_STARTING for link in links) >= self._awaited_workers:
-            self._awaited_workers = 0
-        return not self._awaited_workers and any(link.ready for link in links)
-
     @web.middleware
     async def _frame(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Gives each request its id and its tenant, and each error its dialect's shape."""
+        """Gives each request its id, its tenant and its record, and each error its dialect's shape."""
         rpc.begin_request(request.headers)
         try:
             # A page cannot know a key, so with keys any name and any reverse proxy will do.
@@ -106,27 +112,23 @@ class Facade:
                 return web.Response(status=204)
             if request.path.startswith("/admin/"):
                 self._keys.check_admin(request.headers)
-            elif request.path not in _HEALTH and request.path not in page.PATHS:
+            elif request.path not in HEALTH_PATHS and request.path not in page.PATHS:
                 request[TENANT] = self._keys.tenant(request.headers)
-            return await handler(request)
+            if request.method != "POST" or request.path not in _RECORDED:
+                return await _handle(request, handler)
+            with self._book.recording(request.path, request[TENANT]) as visit:
+                response = await _handle(request, handler)
+                visit.status = visit.status or response.status
+                return response
         except ApiError as error:
             return _refusal(request, error)
-        except web.HTTPNotFound:
-            return _refusal(request, NotFound(f"there is no route {request.path}"))
-        except web.HTTPClientError as error:
-            return _refusal(request, BadRequest(error.text or error.reason, status=error.status))
-        except web.RequestPayloadError as error:
-            return _refusal(request, BadRequest(f"the body cannot be read: {' '.join(str(error).split())}"))
 
     async def _add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         response.headers.update(
             {REQUEST_ID_HEADER: current_request_id(), **self._origins.cors_headers(request.headers)}
         )
-
-    async def _health(self, _request: web.Request) -> web.Response:
-        if not self.healthy:
-            raise Unavailable("no worker is ready yet")
-        return json_response({"status": "ok"})
+        if source := Visit.current().source:
+            response.headers[SOURCE_HEADER] = source
 
     async def _models(self, request: web.Request) -> web.Response:
         names = self._fleet.models()

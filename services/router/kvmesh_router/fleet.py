@@ -27,6 +27,7 @@ log = structlog.get_logger()
 _RESTART_SECONDS = 30
 # And for this long they are not given to the only model that is left.
 _MODEL_MEMORY_SECONDS = 600
+_MOST_DEPARTED = 100
 
 
 @dataclass(eq=False)
@@ -94,6 +95,8 @@ class Link:
 class Fleet:
     def __init__(self, indexer: grpc.aio.Channel, trust: Trust) -> None:
         self.links: dict[str, Link] = {}
+        # The addresses of the workers that have left `links`, by id, the latest last.
+        self.departed: dict[str, str] = {}
         self.changed = Notifier()
         self.trust = trust
         self._indexer = IndexerStub(indexer)
@@ -129,8 +132,10 @@ class Fleet:
             if addresses.get(link.id, link.address if link.connected else None) != link.address:
                 del self.links[link.id]
                 self._watches.pop(link.id).cancel()
+                self.departed = dict([*self.departed.items(), (link.id, link.address)][-_MOST_DEPARTED:])
         for member in members:
             if member.id not in self.links:
+                self.departed.pop(member.id, None)
                 self.links[member.id] = link = Link(member, self.trust)
                 self._watches[member.id] = self._background.spawn(self._watch(link))
 

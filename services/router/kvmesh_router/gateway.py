@@ -15,6 +15,7 @@ from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_router.choices import Choices
 from kvmesh_router.dispatch import MOST_FAILURES, Dispatch, Emit
 from kvmesh_router.fleet import Fleet, Link
+from kvmesh_router.records.visit import Visit
 from kvmesh_router.task import ClientRequest, Task
 
 log = structlog.get_logger()
@@ -54,7 +55,7 @@ class Gateway:
         answering = False
 
         async def attempt(request: ClientRequest) -> Served:
-            choices = Choices(request.choices)
+            choices, visit = Choices(request.choices), Visit.begin_attempt()
 
             async def relay(data: bytes) -> None:
                 nonlocal answering
@@ -64,7 +65,7 @@ class Gateway:
 
             for task in request.tasks:
                 choices.begin(task)
-                served = await self._run(task, relay)
+                served = await self._run(task, relay, visit)
             return served
 
         return await _in_a_form_that_renders(request, attempt, lambda: answering)
@@ -74,7 +75,8 @@ class Gateway:
             """A warming request has no reply."""
 
         async def attempt(request: ClientRequest) -> pb.Outcome:
-            return (await self._run(replace(next(request.tasks), warm=True, transcript=None), discard)).outcome
+            task = replace(next(request.tasks), warm=True, transcript=None)
+            return (await self._run(task, discard, Visit.begin_attempt())).outcome
 
         return await _in_a_form_that_renders(request, attempt)
 
@@ -94,9 +96,11 @@ class Gateway:
     def _metadata(self) -> tuple[tuple[str, str], ...]:
         return rpc.call_metadata(self._fleet.trust)
 
-    async def _run(self, task: Task, emit: Emit) -> Served:
+    async def _run(self, task: Task, emit: Emit, visit: Visit) -> Served:
+        progress = visit.begin_task(first_of_prompt=task.first_of_prompt)
         try:
-            worker, outcome = await Dispatch(self._fleet, task, emit, self._queue_seconds).run()
+            with visit.noting_failure():
+                worker, outcome = await Dispatch(self._fleet, task, emit, self._queue_seconds, progress).run()
         except ApiError as error:
             log.info("failed", status=error.status)
             raise

@@ -4,6 +4,8 @@ import msgspec
 from aiohttp import web
 
 JSON = "application/json"
+RETRY_SOON = {"Retry-After": "1"}
+SOURCE_HEADER = "x-kvmesh-source"
 # Set on every request that needs a client's key.
 TENANT = web.RequestKey("tenant", bytes)
 

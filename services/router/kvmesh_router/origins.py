@@ -38,6 +38,6 @@ class Origins:
             "Access-Control-Allow-Origin": origin,
             "Access-Control-Allow-Methods": "GET, POST",
             "Access-Control-Allow-Headers": headers.get("Access-Control-Request-Headers", ""),
-            "Access-Control-Expose-Headers": "x-request-id, retry-after",
+            "Access-Control-Expose-Headers": "x-request-id, x-kvmesh-source, retry-after",
             "Vary": "Origin",
         }

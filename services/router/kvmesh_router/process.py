@@ -20,7 +20,11 @@ from kvmesh_router.conversations.routes import ConversationRoutes
 from kvmesh_router.facade import Facade
 from kvmesh_router.fleet import Fleet
 from kvmesh_router.gateway import Gateway
+from kvmesh_router.monitor import Monitor
 from kvmesh_router.origins import Origins
+from kvmesh_router.records.book import Book
+from kvmesh_router.records.routes import RecordRoutes
+from kvmesh_router.records.tally import Tally
 
 log = structlog.get_logger()
 
@@ -59,11 +63,11 @@ def _is_our_fault(record: logging.LogRecord) -> bool:
     return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
 
 
-async def _report_health(server: rpc.Server, facade: Facade, fleet: Fleet) -> None:
+async def _report_health(server: rpc.Server, monitor: Monitor, fleet: Fleet) -> None:
     while True:
         seen = fleet.changed.changes
-        if facade.healthy != server.serving:
-            await server.set_serving(facade.healthy)
+        if monitor.healthy != server.serving:
+            await server.set_serving(monitor.healthy)
         await fleet.changed.wait(since=seen)
 
 
@@ -75,12 +79,16 @@ async def run(settings: RouterSettings) -> None:
     async with rpc.open_channel(settings.indexer, settings.trust) as indexer:
         fleet = Fleet(indexer, settings.trust)
         gateway = Gateway(fleet, settings.queue_seconds)
-        facade = Facade(fleet, gateway, settings.keys, settings.origins, workers=settings.workers)
+        tally = Tally()
+        book = Book(indexer, fleet, tally)
+        facade = Facade(fleet, gateway, settings.keys, settings.origins, book)
         conversations = ConversationRoutes(indexer, fleet, gateway, settings.queue_seconds)
-        services = grpc_api.services(fleet, gateway, settings.keys)
+        monitor = Monitor(indexer, fleet, book, tally, conversations.active, workers=settings.workers)
+        areas = monitor, conversations, RecordRoutes(book, settings.keys), CacheRoutes(fleet, settings.keys)
+        services = grpc_api.services(fleet, gateway, settings.keys, book)
         # aiohttp waits that long twice: for handlers to finish, and again after it has told them to.
         runner = web.AppRunner(
-            facade.application(conversations.routes(), CacheRoutes(fleet, settings.keys).routes()),
+            facade.application(*(area.routes() for area in areas)),
             handler_cancellation=True,
             access_log=None,
             shutdown_timeout=settings.grace_seconds / 4,
@@ -95,6 +103,7 @@ async def run(settings: RouterSettings) -> None:
                 await stop.wait()
             finally:
                 await asyncio.gather(runner.cleanup(), server.stop(settings.grace_seconds / 2))
+                await book.close()
 
         async with rpc.serve(settings.host, settings.grpc_port, settings.tls, services, public=True) as server:
-            await race(serve(server), fleet.run(), _report_health(server, facade, fleet))
+            await race(serve(server), fleet.run(), book.run(), _report_health(server, monitor, fleet))

@@ -8,6 +8,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, supp
 from functools import partial
 from typing import TypeVar
 
+from kvmesh import traces
 from kvmesh.errors import ApiError, Unavailable
 from kvmesh.prefix import Tokens, rewinds, scoped
 from kvmesh.v1 import worker_pb2 as pb
@@ -44,7 +45,7 @@ class Generation:
         self._request = request
         self._emit = emit
         self._tell = tell
-        self._told: set[str] = set()
+        self._told: pb.GenerateEvent | None = None
         self._arrived = time.monotonic() - message.waited_seconds
         self._queue_seconds = queue_seconds - message.waited_seconds
         self._namespace = scoped(self._engine.namespace_of(request), message.tenant, message.salt)
@@ -61,25 +62,49 @@ class Generation:
     def _phase(self, name: str) -> Iterator[None]:
         started = time.perf_counter()
         try:
-            yield
+            with traces.span(name):
+                yield
         finally:
             self._seconds[name] += time.perf_counter() - started
 
-    def _announce(self, event: pb.GenerateEvent) -> None:
-        if not self._told & {"accepted", kind := str(event.WhichOneof("event"))}:
-            self._told.add(kind)
+    def _queued(self) -> None:
+        if not self._told:
+            self._told = pb.GenerateEvent(queued=pb.Queued())
+            self._tell(self._told)
+
+    def _accepted(self, reused: int | None = None) -> None:
+        """`reused` tokens are in the request's slot, if it has one."""
+        event = pb.GenerateEvent(accepted=pb.Accepted())
+        if reused is not None:
+            length = len(self._prompt.tokens) if self._prompt else reused
+            event.accepted.expected.CopyFrom(self._outcome(Usage(reused, length - reused, 0)))
+        if reused is not None or not self._told or self._told.HasField("queued"):
+            self._told = event
             self._tell(event)
 
-    def _accepted(self) -> None:
-        self._announce(pb.GenerateEvent(accepted=pb.Accepted()))
+    @property
+    def expected(self) -> pb.Outcome:
+        return self._told.accepted.expected if self._told else pb.Outcome()
+
+    def _outcome(self, usage: Usage) -> pb.Outcome:
+        moving = sum(self._seconds.get(phase, 0) for phase in ("share", "restore") if self._source != "slot")
+        return pb.Outcome(
+            source=self._source if usage.reused else "none",
+            prompt_tokens=usage.reused + usage.computed,
+            reused_tokens=usage.reused,
+            generated_tokens=usage.generated,
+            saved_seconds=max(0, self._cache.meter.rates.compute(0, usage.reused) - moving),
+            reply_seconds=usage.generate_seconds,
+            seconds=self._seconds,
+            may_have_missed=True,
+        )
 
     @asynccontextmanager
     async def _turn(self, *, everything: bool = False) -> AsyncIterator[None]:
-        queued = partial(self._announce, pb.GenerateEvent(queued=pb.Queued()))
         turn = self._cache.queue.turn(
             self._arrived,
             self._queue_seconds - self._seconds["queue"],
-            queued,
+            self._queued,
             self._message.tenant,
             everything=everything,
         )
@@ -96,9 +121,7 @@ class Generation:
 
     async def run(self) -> pb.Outcome:
         """Raises ApiError, EngineDown or TurnedAway."""
-        usage = await (self._in_all_slots() if self._request.takes_any_slot else self._in_one_slot())
-        source, prompt_tokens = self._source if usage.reused else "none", usage.reused + usage.computed
-        return pb.Outcome(source=source, prompt_tokens=prompt_tokens, reused_tokens=usage.reused, seconds=self._seconds)
+        return self._outcome(await (self._in_all_slots() if self._request.takes_any_slot else self._in_one_slot()))
 
     async def _in_all_slots(self) -> Usage:
         cache = self._cache
@@ -150,7 +173,7 @@ class Generation:
             return None
         job = Job(self._namespace, reply_seconds=self._reply_seconds())
         async with self._cache.lease(slot, job):
-            self._accepted()
+            self._accepted(slot.held.length)
             with self._phase("generate"):
                 return await SlotRun(self._cache, slot, job, self._request, None).generate(
                     self._emit, self._message.turn
@@ -172,7 +195,7 @@ class Generation:
         job.pauses = cache.step_end(job, stops) is not None
         # Nothing is awaited between looking at the other jobs and adding ours, so a common prefix has one leader.
         async with cache.lease(slot, job):
-            self._accepted()
+            self._accepted(resident)
             with self._phase("share"):
                 if detour := await self._from_peers(wanted, resident, stored):
                     return detour
@@ -181,6 +204,8 @@ class Generation:
                 if await run.prepare():
                     fetched = self._stored_before_fetch is not None and job.done > self._stored_before_fetch
                     self._source = "peer" if fetched else "store"
+            if job.done != resident:
+                self._accepted(job.done)
             with self._phase("prefill"):
                 usage = await run.prefill(warm=self._message.warm, fork=self._fork)
             if self._message.warm:

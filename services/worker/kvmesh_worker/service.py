@@ -11,6 +11,7 @@ from kvmesh.errors import ApiError
 from kvmesh.prefix import FAMILY_BYTES, Tokens
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh.v1 import worker_pb2_grpc
+from kvmesh.v1.indexer_pb2 import Metrics, ScrapeRequest
 from kvmesh_worker import transfer
 from kvmesh_worker.decisions import Offer
 from kvmesh_worker.engine import EngineDown, Request
@@ -237,6 +238,15 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             idle_seconds=request.idle_seconds,
         )
         return pb.AdoptResponse(stored_tokens=self._stored(prefix))
+
+    async def Explain(self, request: pb.ExplainRequest, context: rpc.Context) -> pb.ExplainResponse:
+        return pb.ExplainResponse()
+
+    async def Recall(self, request: pb.RecallRequest, context: rpc.Context) -> pb.Recollection:
+        return pb.Recollection()
+
+    async def Scrape(self, request: ScrapeRequest, context: rpc.Context) -> Metrics:
+        return Metrics()
 
     async def Drain(self, request: pb.DrainRequest, context: rpc.Context) -> pb.Status:
         rpc.adopt_request_id(context)

@@ -22,25 +22,32 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from kvmesh.v1 import records_pb2 as kvmesh_dot_v1_dot_records__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvmesh/v1/admin.proto\x12\tkvmesh.v1\"\x9a\x02\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\r\n\x05model\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\r\x12\x12\n\nengine_pid\x18\x06 \x01(\r\x12\r\n\x05slots\x18\x07 \x01(\r\x12\x12\n\nbusy_slots\x18\x08 \x01(\r\x12\x13\n\x0bslot_tokens\x18\t \x03(\r\x12\x16\n\x0eunsaved_tokens\x18\n \x01(\r\x12\x0f\n\x07\x63ontext\x18\x0b \x01(\r\x12\x0e\n\x06queued\x18\x0c \x01(\r\x12\x0f\n\x07storage\x18\r \x01(\t\x12\x13\n\x0bstore_bytes\x18\x0e \x01(\x04\x12\x19\n\x11store_quota_bytes\x18\x0f \x01(\x04\"\x17\n\x15ListWorkerInfoRequest\"@\n\x16ListWorkerInfoResponse\x12&\n\x07workers\x18\x01 \x03(\x0b\x32\x15.kvmesh.v1.WorkerInfo\" \n\x12\x44rainWorkerRequest\x12\n\n\x02id\x18\x01 \x01(\t\"!\n\x13ResumeWorkerRequest\x12\n\n\x02id\x18\x01 \x01(\t2\xe7\x01\n\x05\x41\x64min\x12R\n\x0bListWorkers\x12 .kvmesh.v1.ListWorkerInfoRequest\x1a!.kvmesh.v1.ListWorkerInfoResponse\x12\x43\n\x0b\x44rainWorker\x12\x1d.kvmesh.v1.DrainWorkerRequest\x1a\x15.kvmesh.v1.WorkerInfo\x12\x45\n\x0cResumeWorker\x12\x1e.kvmesh.v1.ResumeWorkerRequest\x1a\x15.kvmesh.v1.WorkerInfob\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvmesh/v1/admin.proto\x12\tkvmesh.v1\x1a\x17kvmesh/v1/records.proto\"\xb5\x02\n\nWorkerInfo\x12\n\n\x02id\x18\x01 \x01(\t\x12\r\n\x05state\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\r\n\x05model\x18\x04 \x01(\t\x12\x0b\n\x03pid\x18\x05 \x01(\r\x12\x12\n\nengine_pid\x18\x06 \x01(\r\x12\r\n\x05slots\x18\x07 \x01(\r\x12\x12\n\nbusy_slots\x18\x08 \x01(\r\x12\x13\n\x0bslot_tokens\x18\t \x03(\r\x12\x16\n\x0eunsaved_tokens\x18\n \x01(\r\x12\x0f\n\x07\x63ontext\x18\x0b \x01(\r\x12\x0e\n\x06queued\x18\x0c \x01(\r\x12\x0f\n\x07storage\x18\r \x01(\t\x12\x13\n\x0bstore_bytes\x18\x0e \x01(\x04\x12\x19\n\x11store_quota_bytes\x18\x0f \x01(\x04\x12\x19\n\x11\x65ngine_statistics\x18\x10 \x01(\t\"\x17\n\x15ListWorkerInfoRequest\"@\n\x16ListWorkerInfoResponse\x12&\n\x07workers\x18\x01 \x03(\x0b\x32\x15.kvmesh.v1.WorkerInfo\" \n\x12\x44rainWorkerRequest\x12\n\n\x02id\x18\x01 \x01(\t\"!\n\x13ResumeWorkerRequest\x12\n\n\x02id\x18\x01 \x01(\t\"$\n\x13ListRequestsRequest\x12\r\n\x05limit\x18\x01 \x01(\r\"B\n\x14ListRequestsResponse\x12*\n\x08requests\x18\x01 \x03(\x0b\x32\x18.kvmesh.v1.RequestRecord\"\x1f\n\x11GetRequestRequest\x12\n\n\x02id\x18\x01 \x01(\t2\xbb\x03\n\x05\x41\x64min\x12R\n\x0bListWorkers\x12 .kvmesh.v1.ListWorkerInfoRequest\x1a!.kvmesh.v1.ListWorkerInfoResponse\x12\x43\n\x0b\x44rainWorker\x12\x1d.kvmesh.v1.DrainWorkerRequest\x1a\x15.kvmesh.v1.WorkerInfo\x12\x45\n\x0cResumeWorker\x12\x1e.kvmesh.v1.ResumeWorkerRequest\x1a\x15.kvmesh.v1.WorkerInfo\x12O\n\x0cListRequests\x12\x1e.kvmesh.v1.ListRequestsRequest\x1a\x1f.kvmesh.v1.ListRequestsResponse\x12\x44\n\nGetRequest\x12\x1c.kvmesh.v1.GetRequestRequest\x1a\x18.kvmesh.v1.RequestRecord\x12;\n\x08GetStats\x12\x1c.kvmesh.v1.ReadTotalsRequest\x1a\x11.kvmesh.v1.Totalsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvmesh.v1.admin_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_WORKERINFO']._serialized_start=37
-  _globals['_WORKERINFO']._serialized_end=319
-  _globals['_LISTWORKERINFOREQUEST']._serialized_start=321
-  _globals['_LISTWORKERINFOREQUEST']._serialized_end=344
-  _globals['_LISTWORKERINFORESPONSE']._serialized_start=346
-  _globals['_LISTWORKERINFORESPONSE']._serialized_end=410
-  _globals['_DRAINWORKERREQUEST']._serialized_start=412
-  _globals['_DRAINWORKERREQUEST']._serialized_end=444
-  _globals['_RESUMEWORKERREQUEST']._serialized_start=446
-  _globals['_RESUMEWORKERREQUEST']._serialized_end=479
-  _globals['_ADMIN']._serialized_start=482
-  _globals['_ADMIN']._serialized_end=713
+  _globals['_WORKERINFO']._serialized_start=62
+  _globals['_WORKERINFO']._serialized_end=371
+  _globals['_LISTWORKERINFOREQUEST']._serialized_start=373
+  _globals['_LISTWORKERINFOREQUEST']._serialized_end=396
+  _globals['_LISTWORKERINFORESPONSE']._serialized_start=398
+  _globals['_LISTWORKERINFORESPONSE']._serialized_end=462
+  _globals['_DRAINWORKERREQUEST']._serialized_start=464
+  _globals['_DRAINWORKERREQUEST']._serialized_end=496
+  _globals['_RESUMEWORKERREQUEST']._serialized_start=498
+  _globals['_RESUMEWORKERREQUEST']._serialized_end=531
+  _globals['_LISTREQUESTSREQUEST']._serialized_start=533
+  _globals['_LISTREQUESTSREQUEST']._serialized_end=569
+  _globals['_LISTREQUESTSRESPONSE']._serialized_start=571
+  _globals['_LISTREQUESTSRESPONSE']._serialized_end=637
+  _globals['_GETREQUESTREQUEST']._serialized_start=639
+  _globals['_GETREQUESTREQUEST']._serialized_end=670
+  _globals['_ADMIN']._serialized_start=673
+  _globals['_ADMIN']._serialized_end=1116
 # @@protoc_insertion_point(module_scope)

@@ -4,6 +4,7 @@ import grpc
 import warnings
 
 from kvmesh.v1 import admin_pb2 as kvmesh_dot_v1_dot_admin__pb2
+from kvmesh.v1 import records_pb2 as kvmesh_dot_v1_dot_records__pb2
 
 GRPC_GENERATED_VERSION = '1.86.1'
 GRPC_VERSION = grpc.__version__
@@ -49,6 +50,21 @@ class AdminStub:
                 request_serializer=kvmesh_dot_v1_dot_admin__pb2.ResumeWorkerRequest.SerializeToString,
                 response_deserializer=kvmesh_dot_v1_dot_admin__pb2.WorkerInfo.FromString,
                 _registered_method=True)
+        self.ListRequests = channel.unary_unary(
+                '/kvmesh.v1.Admin/ListRequests',
+                request_serializer=kvmesh_dot_v1_dot_admin__pb2.ListRequestsRequest.SerializeToString,
+                response_deserializer=kvmesh_dot_v1_dot_admin__pb2.ListRequestsResponse.FromString,
+                _registered_method=True)
+        self.GetRequest = channel.unary_unary(
+                '/kvmesh.v1.Admin/GetRequest',
+                request_serializer=kvmesh_dot_v1_dot_admin__pb2.GetRequestRequest.SerializeToString,
+                response_deserializer=kvmesh_dot_v1_dot_records__pb2.RequestRecord.FromString,
+                _registered_method=True)
+        self.GetStats = channel.unary_unary(
+                '/kvmesh.v1.Admin/GetStats',
+                request_serializer=kvmesh_dot_v1_dot_records__pb2.ReadTotalsRequest.SerializeToString,
+                response_deserializer=kvmesh_dot_v1_dot_records__pb2.Totals.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -76,6 +92,27 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ListRequests(self, request, context):
+        """Lists the records of the fleet's latest requests, newest first. UNAVAILABLE: the indexer or Redis is down.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetRequest(self, request, context):
+        """Gives the newest record with an id. NOT_FOUND: there is none. Otherwise fails as ListRequests does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetStats(self, request, context):
+        """Sums up all the requests that the fleet has had. Fails as ListRequests does.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -93,6 +130,21 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.ResumeWorker,
                     request_deserializer=kvmesh_dot_v1_dot_admin__pb2.ResumeWorkerRequest.FromString,
                     response_serializer=kvmesh_dot_v1_dot_admin__pb2.WorkerInfo.SerializeToString,
+            ),
+            'ListRequests': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListRequests,
+                    request_deserializer=kvmesh_dot_v1_dot_admin__pb2.ListRequestsRequest.FromString,
+                    response_serializer=kvmesh_dot_v1_dot_admin__pb2.ListRequestsResponse.SerializeToString,
+            ),
+            'GetRequest': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetRequest,
+                    request_deserializer=kvmesh_dot_v1_dot_admin__pb2.GetRequestRequest.FromString,
+                    response_serializer=kvmesh_dot_v1_dot_records__pb2.RequestRecord.SerializeToString,
+            ),
+            'GetStats': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetStats,
+                    request_deserializer=kvmesh_dot_v1_dot_records__pb2.ReadTotalsRequest.FromString,
+                    response_serializer=kvmesh_dot_v1_dot_records__pb2.Totals.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -176,6 +228,87 @@ class Admin:
             '/kvmesh.v1.Admin/ResumeWorker',
             kvmesh_dot_v1_dot_admin__pb2.ResumeWorkerRequest.SerializeToString,
             kvmesh_dot_v1_dot_admin__pb2.WorkerInfo.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListRequests(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvmesh.v1.Admin/ListRequests',
+            kvmesh_dot_v1_dot_admin__pb2.ListRequestsRequest.SerializeToString,
+            kvmesh_dot_v1_dot_admin__pb2.ListRequestsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetRequest(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvmesh.v1.Admin/GetRequest',
+            kvmesh_dot_v1_dot_admin__pb2.GetRequestRequest.SerializeToString,
+            kvmesh_dot_v1_dot_records__pb2.RequestRecord.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetStats(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvmesh.v1.Admin/GetStats',
+            kvmesh_dot_v1_dot_records__pb2.ReadTotalsRequest.SerializeToString,
+            kvmesh_dot_v1_dot_records__pb2.Totals.FromString,
             options,
             channel_credentials,
             insecure,

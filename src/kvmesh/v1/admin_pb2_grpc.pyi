@@ -10,6 +10,7 @@ metadata. UNAUTHENTICATED: the key is missing or unknown. PERMISSION_DENIED: it 
 from collections import abc as _abc
 from grpc import aio as _aio
 from kvmesh.v1 import admin_pb2 as _admin_pb2
+from kvmesh.v1 import records_pb2 as _records_pb2
 import abc as _abc_1
 import grpc as _grpc
 import sys
@@ -43,6 +44,12 @@ class AdminStub:
     """
     ResumeWorker: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ResumeWorkerRequest, _admin_pb2.WorkerInfo]
     """Puts a drained worker back in service. Fails as DrainWorker does."""
+    ListRequests: _grpc.UnaryUnaryMultiCallable[_admin_pb2.ListRequestsRequest, _admin_pb2.ListRequestsResponse]
+    """Lists the records of the fleet's latest requests, newest first. UNAVAILABLE: the indexer or Redis is down."""
+    GetRequest: _grpc.UnaryUnaryMultiCallable[_admin_pb2.GetRequestRequest, _records_pb2.RequestRecord]
+    """Gives the newest record with an id. NOT_FOUND: there is none. Otherwise fails as ListRequests does."""
+    GetStats: _grpc.UnaryUnaryMultiCallable[_records_pb2.ReadTotalsRequest, _records_pb2.Totals]
+    """Sums up all the requests that the fleet has had. Fails as ListRequests does."""
 
 @_typing.type_check_only
 class AdminAsyncStub(AdminStub):
@@ -55,6 +62,12 @@ class AdminAsyncStub(AdminStub):
     """
     ResumeWorker: _aio.UnaryUnaryMultiCallable[_admin_pb2.ResumeWorkerRequest, _admin_pb2.WorkerInfo]  # type: ignore[assignment]
     """Puts a drained worker back in service. Fails as DrainWorker does."""
+    ListRequests: _aio.UnaryUnaryMultiCallable[_admin_pb2.ListRequestsRequest, _admin_pb2.ListRequestsResponse]  # type: ignore[assignment]
+    """Lists the records of the fleet's latest requests, newest first. UNAVAILABLE: the indexer or Redis is down."""
+    GetRequest: _aio.UnaryUnaryMultiCallable[_admin_pb2.GetRequestRequest, _records_pb2.RequestRecord]  # type: ignore[assignment]
+    """Gives the newest record with an id. NOT_FOUND: there is none. Otherwise fails as ListRequests does."""
+    GetStats: _aio.UnaryUnaryMultiCallable[_records_pb2.ReadTotalsRequest, _records_pb2.Totals]  # type: ignore[assignment]
+    """Sums up all the requests that the fleet has had. Fails as ListRequests does."""
 
 class AdminServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -82,5 +95,29 @@ class AdminServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_admin_pb2.WorkerInfo, _abc.Awaitable[_admin_pb2.WorkerInfo]]:
         """Puts a drained worker back in service. Fails as DrainWorker does."""
+
+    @_abc_1.abstractmethod
+    def ListRequests(
+        self,
+        request: _admin_pb2.ListRequestsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_admin_pb2.ListRequestsResponse, _abc.Awaitable[_admin_pb2.ListRequestsResponse]]:
+        """Lists the records of the fleet's latest requests, newest first. UNAVAILABLE: the indexer or Redis is down."""
+
+    @_abc_1.abstractmethod
+    def GetRequest(
+        self,
+        request: _admin_pb2.GetRequestRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_records_pb2.RequestRecord, _abc.Awaitable[_records_pb2.RequestRecord]]:
+        """Gives the newest record with an id. NOT_FOUND: there is none. Otherwise fails as ListRequests does."""
+
+    @_abc_1.abstractmethod
+    def GetStats(
+        self,
+        request: _records_pb2.ReadTotalsRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_records_pb2.Totals, _abc.Awaitable[_records_pb2.Totals]]:
+        """Sums up all the requests that the fleet has had. Fails as ListRequests does."""
 
 def add_AdminServicer_to_server(servicer: AdminServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

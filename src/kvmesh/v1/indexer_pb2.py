@@ -24,13 +24,15 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvmesh/v1/indexer.proto\x12\tkvmesh.v1\"4\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\"?\n\x08Holdings\x12\x0e\n\x06stored\x18\x01 \x01(\r\x12\x10\n\x08resident\x18\x02 \x01(\r\x12\x11\n\tcomputing\x18\x03 \x01(\r\"S\n\tCandidate\x12!\n\x06worker\x18\x01 \x01(\x0b\x32\x11.kvmesh.v1.Member\x12#\n\x06tokens\x18\x02 \x01(\x0b\x32\x13.kvmesh.v1.Holdings\"\x1e\n\rLookupRequest\x12\r\n\x05names\x18\x01 \x01(\x0c\":\n\x0eLookupResponse\x12(\n\ncandidates\x18\x01 \x03(\x0b\x32\x14.kvmesh.v1.Candidate\"-\n\x0bNameChanges\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x01 \x01(\x0c\x12\x0f\n\x07removed\x18\x02 \x01(\x0c\"\xe1\x01\n\x0ePublishRequest\x12!\n\x06worker\x18\x01 \x01(\x0b\x32\x11.kvmesh.v1.Member\x12\x10\n\x08lease_ms\x18\x02 \x01(\r\x12\r\n\x05reset\x18\x03 \x01(\x08\x12&\n\x06stored\x18\x04 \x01(\x0b\x32\x16.kvmesh.v1.NameChanges\x12(\n\x08resident\x18\x05 \x01(\x0b\x32\x16.kvmesh.v1.NameChanges\x12)\n\tcomputing\x18\x06 \x01(\x0b\x32\x16.kvmesh.v1.NameChanges\x12\x0e\n\x06lookup\x18\x07 \x01(\x0c\"\x82\x01\n\x0fPublishResponse\x12#\n\x06\x63hunks\x18\x01 \x01(\x0b\x32\x13.kvmesh.v1.Holdings\x12 \n\x05peers\x18\x02 \x03(\x0b\x32\x11.kvmesh.v1.Member\x12(\n\ncandidates\x18\x03 \x03(\x0b\x32\x14.kvmesh.v1.Candidate\"4\n\x0fWithdrawRequest\x12!\n\x06worker\x18\x01 \x01(\x0b\x32\x11.kvmesh.v1.Member\"\x12\n\x10WithdrawResponse\"\x14\n\x12ListWorkersRequest\"9\n\x13ListWorkersResponse\x12\"\n\x07workers\x18\x01 \x03(\x0b\x32\x11.kvmesh.v1.Member2\x9d\x02\n\x07Indexer\x12=\n\x06Lookup\x12\x18.kvmesh.v1.LookupRequest\x1a\x19.kvmesh.v1.LookupResponse\x12@\n\x07Publish\x12\x19.kvmesh.v1.PublishRequest\x1a\x1a.kvmesh.v1.PublishResponse\x12\x43\n\x08Withdraw\x12\x1a.kvmesh.v1.WithdrawRequest\x1a\x1b.kvmesh.v1.WithdrawResponse\x12L\n\x0bListWorkers\x12\x1d.kvmesh.v1.ListWorkersRequest\x1a\x1e.kvmesh.v1.ListWorkersResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvmesh/v1/indexer.proto\x12\tkvmesh.v1\"4\n\x06Member\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x02 \x01(\t\x12\r\n\x05\x65poch\x18\x03 \x01(\x04\"?\n\x08Holdings\x12\x0e\n\x06stored\x18\x01 \x01(\r\x12\x10\n\x08resident\x18\x02 \x01(\r\x12\x11\n\tcomputing\x18\x03 \x01(\r\"S\n\tCandidate\x12!\n\x06worker\x18\x01 \x01(\x0b\x32\x11.kvmesh.v1.Member\x12#\n\x06tokens\x18\x02 \x01(\x0b\x32\x13.kvmesh.v1.Holdings\"\x1e\n\rLookupRequest\x12\r\n\x05names\x18\x01 \x01(\x0c\":\n\x0eLookupResponse\x12(\n\ncandidates\x18\x01 \x03(\x0b\x32\x14.kvmesh.v1.Candidate\"-\n\x0bNameChanges\x12\r\n\x05\x61\x64\x64\x65\x64\x18\x01 \x01(\x0c\x12\x0f\n\x07removed\x18\x02 \x01(\x0c\"\xe1\x01\n\x0ePublishRequest\x12!\n\x06worker\x18\x01 \x01(\x0b\x32\x11.kvmesh.v1.Member\x12\x10\n\x08lease_ms\x18\x02 \x01(\r\x12\r\n\x05reset\x18\x03 \x01(\x08\x12&\n\x06stored\x18\x04 \x01(\x0b\x32\x16.kvmesh.v1.NameChanges\x12(\n\x08resident\x18\x05 \x01(\x0b\x32\x16.kvmesh.v1.NameChanges\x12)\n\tcomputing\x18\x06 \x01(\x0b\x32\x16.kvmesh.v1.NameChanges\x12\x0e\n\x06lookup\x18\x07 \x01(\x0c\"\x82\x01\n\x0fPublishResponse\x12#\n\x06\x63hunks\x18\x01 \x01(\x0b\x32\x13.kvmesh.v1.Holdings\x12 \n\x05peers\x18\x02 \x03(\x0b\x32\x11.kvmesh.v1.Member\x12(\n\ncandidates\x18\x03 \x03(\x0b\x32\x14.kvmesh.v1.Candidate\"4\n\x0fWithdrawRequest\x12!\n\x06worker\x18\x01 \x01(\x0b\x32\x11.kvmesh.v1.Member\"\x12\n\x10WithdrawResponse\"\x14\n\x12ListWorkersRequest\"9\n\x13ListWorkersResponse\x12\"\n\x07workers\x18\x01 \x03(\x0b\x32\x11.kvmesh.v1.Member\"\x0f\n\rScrapeRequest\"\xa4\x02\n\x07Metrics\x12+\n\x08\x66\x61milies\x18\x01 \x03(\x0b\x32\x19.kvmesh.v1.Metrics.Family\x1a\x8b\x01\n\x06Sample\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x35\n\x06labels\x18\x02 \x03(\x0b\x32%.kvmesh.v1.Metrics.Sample.LabelsEntry\x12\r\n\x05value\x18\x03 \x01(\x01\x1a-\n\x0bLabelsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a^\n\x06\x46\x61mily\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0c\n\x04help\x18\x02 \x01(\t\x12\x0c\n\x04type\x18\x03 \x01(\t\x12*\n\x07samples\x18\x04 \x03(\x0b\x32\x19.kvmesh.v1.Metrics.Sample2\xd5\x02\n\x07Indexer\x12=\n\x06Lookup\x12\x18.kvmesh.v1.LookupRequest\x1a\x19.kvmesh.v1.LookupResponse\x12@\n\x07Publish\x12\x19.kvmesh.v1.PublishRequest\x1a\x1a.kvmesh.v1.PublishResponse\x12\x43\n\x08Withdraw\x12\x1a.kvmesh.v1.WithdrawRequest\x1a\x1b.kvmesh.v1.WithdrawResponse\x12L\n\x0bListWorkers\x12\x1d.kvmesh.v1.ListWorkersRequest\x1a\x1e.kvmesh.v1.ListWorkersResponse\x12\x36\n\x06Scrape\x12\x18.kvmesh.v1.ScrapeRequest\x1a\x12.kvmesh.v1.Metricsb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvmesh.v1.indexer_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
+  _globals['_METRICS_SAMPLE_LABELSENTRY']._loaded_options = None
+  _globals['_METRICS_SAMPLE_LABELSENTRY']._serialized_options = b'8\001'
   _globals['_MEMBER']._serialized_start=38
   _globals['_MEMBER']._serialized_end=90
   _globals['_HOLDINGS']._serialized_start=92
@@ -55,6 +57,16 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_LISTWORKERSREQUEST']._serialized_end=836
   _globals['_LISTWORKERSRESPONSE']._serialized_start=838
   _globals['_LISTWORKERSRESPONSE']._serialized_end=895
-  _globals['_INDEXER']._serialized_start=898
-  _globals['_INDEXER']._serialized_end=1183
+  _globals['_SCRAPEREQUEST']._serialized_start=897
+  _globals['_SCRAPEREQUEST']._serialized_end=912
+  _globals['_METRICS']._serialized_start=915
+  _globals['_METRICS']._serialized_end=1207
+  _globals['_METRICS_SAMPLE']._serialized_start=972
+  _globals['_METRICS_SAMPLE']._serialized_end=1111
+  _globals['_METRICS_SAMPLE_LABELSENTRY']._serialized_start=1066
+  _globals['_METRICS_SAMPLE_LABELSENTRY']._serialized_end=1111
+  _globals['_METRICS_FAMILY']._serialized_start=1113
+  _globals['_METRICS_FAMILY']._serialized_end=1207
+  _globals['_INDEXER']._serialized_start=1210
+  _globals['_INDEXER']._serialized_end=1551
 # @@protoc_insertion_point(module_scope)

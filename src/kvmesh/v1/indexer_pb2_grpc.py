@@ -55,6 +55,11 @@ class IndexerStub:
                 request_serializer=kvmesh_dot_v1_dot_indexer__pb2.ListWorkersRequest.SerializeToString,
                 response_deserializer=kvmesh_dot_v1_dot_indexer__pb2.ListWorkersResponse.FromString,
                 _registered_method=True)
+        self.Scrape = channel.unary_unary(
+                '/kvmesh.v1.Indexer/Scrape',
+                request_serializer=kvmesh_dot_v1_dot_indexer__pb2.ScrapeRequest.SerializeToString,
+                response_deserializer=kvmesh_dot_v1_dot_indexer__pb2.Metrics.FromString,
+                _registered_method=True)
 
 
 class IndexerServicer:
@@ -90,6 +95,13 @@ class IndexerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Scrape(self, request, context):
+        """Gives this process's Prometheus metrics. It needs no Redis.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_IndexerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -112,6 +124,11 @@ def add_IndexerServicer_to_server(servicer, server):
                     servicer.ListWorkers,
                     request_deserializer=kvmesh_dot_v1_dot_indexer__pb2.ListWorkersRequest.FromString,
                     response_serializer=kvmesh_dot_v1_dot_indexer__pb2.ListWorkersResponse.SerializeToString,
+            ),
+            'Scrape': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scrape,
+                    request_deserializer=kvmesh_dot_v1_dot_indexer__pb2.ScrapeRequest.FromString,
+                    response_serializer=kvmesh_dot_v1_dot_indexer__pb2.Metrics.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -223,6 +240,33 @@ class Indexer:
             '/kvmesh.v1.Indexer/ListWorkers',
             kvmesh_dot_v1_dot_indexer__pb2.ListWorkersRequest.SerializeToString,
             kvmesh_dot_v1_dot_indexer__pb2.ListWorkersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scrape(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvmesh.v1.Indexer/Scrape',
+            kvmesh_dot_v1_dot_indexer__pb2.ScrapeRequest.SerializeToString,
+            kvmesh_dot_v1_dot_indexer__pb2.Metrics.FromString,
             options,
             channel_credentials,
             insecure,

@@ -4,8 +4,8 @@ isort:skip_file
 Which workers are alive, and who holds which prefix.
 
 Every call carries the fleet's token as `authorization: Bearer TOKEN` metadata, or fails with UNAUTHENTICATED.
-`x-request-id` metadata names the client request that a call serves. All calls fail with UNAVAILABLE while Redis
-cannot be reached.
+`x-request-id` metadata names the client request that a call serves, and `traceparent` its trace. Calls fail with
+UNAVAILABLE while Redis cannot be reached.
 """
 
 from collections import abc as _abc
@@ -48,6 +48,8 @@ class IndexerStub:
     """Ends a worker's lease at once and drops its entries. Does nothing unless the epoch holds the lease."""
     ListWorkers: _grpc.UnaryUnaryMultiCallable[_indexer_pb2.ListWorkersRequest, _indexer_pb2.ListWorkersResponse]
     """Lists the workers whose lease has not run out."""
+    Scrape: _grpc.UnaryUnaryMultiCallable[_indexer_pb2.ScrapeRequest, _indexer_pb2.Metrics]
+    """Gives this process's Prometheus metrics. It needs no Redis."""
 
 @_typing.type_check_only
 class IndexerAsyncStub(IndexerStub):
@@ -64,6 +66,8 @@ class IndexerAsyncStub(IndexerStub):
     """Ends a worker's lease at once and drops its entries. Does nothing unless the epoch holds the lease."""
     ListWorkers: _aio.UnaryUnaryMultiCallable[_indexer_pb2.ListWorkersRequest, _indexer_pb2.ListWorkersResponse]  # type: ignore[assignment]
     """Lists the workers whose lease has not run out."""
+    Scrape: _aio.UnaryUnaryMultiCallable[_indexer_pb2.ScrapeRequest, _indexer_pb2.Metrics]  # type: ignore[assignment]
+    """Gives this process's Prometheus metrics. It needs no Redis."""
 
 class IndexerServicer(metaclass=_abc_1.ABCMeta):
     """The index is a hint that workers can rebuild at any time: a stale entry costs time, never a wrong answer."""
@@ -101,5 +105,13 @@ class IndexerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_indexer_pb2.ListWorkersResponse, _abc.Awaitable[_indexer_pb2.ListWorkersResponse]]:
         """Lists the workers whose lease has not run out."""
+
+    @_abc_1.abstractmethod
+    def Scrape(
+        self,
+        request: _indexer_pb2.ScrapeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_indexer_pb2.Metrics, _abc.Awaitable[_indexer_pb2.Metrics]]:
+        """Gives this process's Prometheus metrics. It needs no Redis."""
 
 def add_IndexerServicer_to_server(servicer: IndexerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...

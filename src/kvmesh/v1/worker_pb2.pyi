@@ -4,8 +4,8 @@ isort:skip_file
 One engine, its slots and its chunk store.
 
 Every call carries the fleet's token as `authorization: Bearer TOKEN` metadata, or fails with UNAUTHENTICATED.
-`x-request-id` metadata names the client request that a call serves. Fields named `tokens` of type bytes are
-little-endian int32 token ids.
+`x-request-id` metadata names the client request that a call serves, and `traceparent` its trace. Fields named
+`tokens` of type bytes are little-endian int32 token ids.
 """
 
 from collections import abc as _abc
@@ -14,6 +14,7 @@ from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from kvmesh.v1 import indexer_pb2 as _indexer_pb2
+from kvmesh.v1 import records_pb2 as _records_pb2
 import builtins as _builtins
 import sys
 import typing as _typing
@@ -213,6 +214,7 @@ class Status(_message.Message):
     SERVICE_SECONDS_FIELD_NUMBER: _builtins.int
     STORAGE_FIELD_NUMBER: _builtins.int
     ENGINE_STATISTICS_FIELD_NUMBER: _builtins.int
+    MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Grows with every status of one epoch, so that a reader can ignore an older one."""
     state: Global___State.ValueType
@@ -241,6 +243,8 @@ class Status(_message.Message):
     """How its engine's state is kept: "rows", "rows and checkpoints", "checkpoints", or "" if it cannot be."""
     engine_statistics: _builtins.bytes
     """A JSON object of the engine's own figures; empty if it has none."""
+    memory_bytes: _builtins.int
+    """Resident in the worker's process and its children, as of a few seconds ago."""
     @_builtins.property
     def worker(self) -> _indexer_pb2.Member: ...
     @_builtins.property
@@ -269,10 +273,11 @@ class Status(_message.Message):
         service_seconds: _builtins.float = ...,
         storage: _builtins.str = ...,
         engine_statistics: _builtins.bytes = ...,
+        memory_bytes: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rates", b"rates", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_seconds", b"backlog_seconds", "context", b"context", "engine_pid", b"engine_pid", "engine_statistics", b"engine_statistics", "model", b"model", "namespace", b"namespace", "pid", b"pid", "queued", b"queued", "rates", b"rates", "renderer", b"renderer", "sequence", b"sequence", "service_seconds", b"service_seconds", "slots", b"slots", "state", b"state", "storage", b"storage", "store_bytes", b"store_bytes", "store_quota_bytes", b"store_quota_bytes", "wait_seconds", b"wait_seconds", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_seconds", b"backlog_seconds", "context", b"context", "engine_pid", b"engine_pid", "engine_statistics", b"engine_statistics", "memory_bytes", b"memory_bytes", "model", b"model", "namespace", b"namespace", "pid", b"pid", "queued", b"queued", "rates", b"rates", "renderer", b"renderer", "sequence", b"sequence", "service_seconds", b"service_seconds", "slots", b"slots", "state", b"state", "storage", b"storage", "store_bytes", b"store_bytes", "store_quota_bytes", b"store_quota_bytes", "wait_seconds", b"wait_seconds", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -454,6 +459,7 @@ class GenerateRequest(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     SALT_FIELD_NUMBER: _builtins.int
     WARM_FIELD_NUMBER: _builtins.int
+    KEY_FIELD_NUMBER: _builtins.int
     endpoint: Global___Endpoint.ValueType
     body: _builtins.bytes
     """JSON, for one choice. Fields that pick slots or steer the engine's cache are ignored."""
@@ -473,6 +479,8 @@ class GenerateRequest(_message.Message):
     """Divides a tenant's state further."""
     warm: _builtins.bool
     """Compute and store the prompt, and generate nothing: there are no body bytes."""
+    key: _builtins.bytes
+    """Under which Explain finds the request; empty if it will not be asked."""
     @_builtins.property
     def rendering(self) -> Global___Rendering:
         """From a worker with the same `renderer`. If absent, this worker renders the body."""
@@ -490,10 +498,11 @@ class GenerateRequest(_message.Message):
         tenant: _builtins.bytes = ...,
         salt: _builtins.bytes = ...,
         warm: _builtins.bool = ...,
+        key: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_wait_seconds", b"_max_wait_seconds", "max_wait_seconds", b"max_wait_seconds", "rendering", b"rendering"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wait_seconds", b"_max_wait_seconds", "body", b"body", "endpoint", b"endpoint", "max_wait_seconds", b"max_wait_seconds", "previous_turn", b"previous_turn", "rendering", b"rendering", "salt", b"salt", "tenant", b"tenant", "turn", b"turn", "waited_seconds", b"waited_seconds", "warm", b"warm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wait_seconds", b"_max_wait_seconds", "body", b"body", "endpoint", b"endpoint", "key", b"key", "max_wait_seconds", b"max_wait_seconds", "previous_turn", b"previous_turn", "rendering", b"rendering", "salt", b"salt", "tenant", b"tenant", "turn", b"turn", "waited_seconds", b"waited_seconds", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_wait_seconds: _TypeAlias = _typing.Literal["max_wait_seconds"]  # noqa: Y015
     _WhichOneofArgType__max_wait_seconds: _TypeAlias = _typing.Literal["_max_wait_seconds", b"_max_wait_seconds"]  # noqa: Y015
@@ -598,16 +607,23 @@ Global___Queued: _TypeAlias = Queued  # noqa: Y015
 
 @_typing.final
 class Accepted(_message.Message):
-    """The request's turn has come."""
+    """The request's turn has come. Sent again if what is expected changes."""
 
     DESCRIPTOR: _descriptor.Descriptor
 
+    EXPECTED_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def expected(self) -> Global___Outcome:
+        """What will be reused, before the engine has confirmed it. Absent until the request has its slot."""
+
     def __init__(
         self,
+        *,
+        expected: Global___Outcome | None = ...,
     ) -> None: ...
-    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _HasFieldArgType: _TypeAlias = _typing.Literal["expected", b"expected"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["expected", b"expected"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -641,11 +657,22 @@ class Outcome(_message.Message):
     PROMPT_TOKENS_FIELD_NUMBER: _builtins.int
     REUSED_TOKENS_FIELD_NUMBER: _builtins.int
     SECONDS_FIELD_NUMBER: _builtins.int
+    GENERATED_TOKENS_FIELD_NUMBER: _builtins.int
+    SAVED_SECONDS_FIELD_NUMBER: _builtins.int
+    REPLY_SECONDS_FIELD_NUMBER: _builtins.int
+    MAY_HAVE_MISSED_FIELD_NUMBER: _builtins.int
     source: _builtins.str
     """Where the reused tokens came from: "slot", "store", "peer" or "none"."""
     prompt_tokens: _builtins.int
     reused_tokens: _builtins.int
     """As the engine reported it."""
+    generated_tokens: _builtins.int
+    saved_seconds: _builtins.float
+    """An estimate of the time to compute the reused tokens, less the time that it took to get them."""
+    reply_seconds: _builtins.float
+    """The part of "generate" that came after the first token."""
+    may_have_missed: _builtins.bool
+    """Unless this is set, Explain has nothing to say."""
     @_builtins.property
     def seconds(self) -> _containers.ScalarMap[_builtins.str, _builtins.float]:
         """Seconds by phase: "render", "queue", "share", "restore", "prefill" and "generate"."""
@@ -657,10 +684,14 @@ class Outcome(_message.Message):
         prompt_tokens: _builtins.int = ...,
         reused_tokens: _builtins.int = ...,
         seconds: _abc.Mapping[_builtins.str, _builtins.float] | None = ...,
+        generated_tokens: _builtins.int = ...,
+        saved_seconds: _builtins.float = ...,
+        reply_seconds: _builtins.float = ...,
+        may_have_missed: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prompt_tokens", b"prompt_tokens", "reused_tokens", b"reused_tokens", "seconds", b"seconds", "source", b"source"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["generated_tokens", b"generated_tokens", "may_have_missed", b"may_have_missed", "prompt_tokens", b"prompt_tokens", "reply_seconds", b"reply_seconds", "reused_tokens", b"reused_tokens", "saved_seconds", b"saved_seconds", "seconds", b"seconds", "source", b"source"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -1039,3 +1070,147 @@ class ResumeRequest(_message.Message):
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
 Global___ResumeRequest: _TypeAlias = ResumeRequest  # noqa: Y015
+
+@_typing.final
+class ExplainRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEYS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def keys(self) -> _containers.RepeatedScalarFieldContainer[_builtins.bytes]:
+        """As in GenerateRequest."""
+
+    def __init__(
+        self,
+        *,
+        keys: _abc.Iterable[_builtins.bytes] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["keys", b"keys"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExplainRequest: _TypeAlias = ExplainRequest  # noqa: Y015
+
+@_typing.final
+class Explanation(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    KEY_FIELD_NUMBER: _builtins.int
+    MISS_FIELD_NUMBER: _builtins.int
+    PRIVATE_FIELD_NUMBER: _builtins.int
+    key: _builtins.bytes
+    @_builtins.property
+    def miss(self) -> _records_pb2.Miss:
+        """Holds nothing of the prompt."""
+
+    @_builtins.property
+    def private(self) -> _records_pb2.Miss:
+        """The fields to add or replace for a caller who may read the prompt."""
+
+    def __init__(
+        self,
+        *,
+        key: _builtins.bytes = ...,
+        miss: _records_pb2.Miss | None = ...,
+        private: _records_pb2.Miss | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["miss", b"miss", "private", b"private"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "miss", b"miss", "private", b"private"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Explanation: _TypeAlias = Explanation  # noqa: Y015
+
+@_typing.final
+class ExplainResponse(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    EXPLANATIONS_FIELD_NUMBER: _builtins.int
+    @_builtins.property
+    def explanations(self) -> _containers.RepeatedCompositeFieldContainer[Global___Explanation]:
+        """None for a request that did not miss, or that the worker no longer remembers."""
+
+    def __init__(
+        self,
+        *,
+        explanations: _abc.Iterable[Global___Explanation] | None = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["explanations", b"explanations"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___ExplainResponse: _TypeAlias = ExplainResponse  # noqa: Y015
+
+@_typing.final
+class RecallRequest(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    PROMPT_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    SALT_FIELD_NUMBER: _builtins.int
+    REUSED_TOKENS_FIELD_NUMBER: _builtins.int
+    AGE_SECONDS_FIELD_NUMBER: _builtins.int
+    tenant: _builtins.bytes
+    salt: _builtins.bytes
+    reused_tokens: _builtins.int
+    """Leading tokens that the request reused."""
+    age_seconds: _builtins.float
+    """Only requests that ended at least this long ago count."""
+    @_builtins.property
+    def prompt(self) -> Global___Prefix: ...
+    def __init__(
+        self,
+        *,
+        prompt: Global___Prefix | None = ...,
+        tenant: _builtins.bytes = ...,
+        salt: _builtins.bytes = ...,
+        reused_tokens: _builtins.int = ...,
+        age_seconds: _builtins.float = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _typing.Literal["prompt", b"prompt"]  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["age_seconds", b"age_seconds", "prompt", b"prompt", "reused_tokens", b"reused_tokens", "salt", b"salt", "tenant", b"tenant"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___RecallRequest: _TypeAlias = RecallRequest  # noqa: Y015
+
+@_typing.final
+class Recollection(_message.Message):
+    DESCRIPTOR: _descriptor.Descriptor
+
+    COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
+    FOREIGN_TOKENS_FIELD_NUMBER: _builtins.int
+    CLOSEST_FIELD_NUMBER: _builtins.int
+    COMMON_TOKENS_FIELD_NUMBER: _builtins.int
+    REASONED_TOKENS_FIELD_NUMBER: _builtins.int
+    computed_tokens: _builtins.int
+    """Leading tokens of the prompt that were computed before: in its namespace, and in any other."""
+    foreign_tokens: _builtins.int
+    closest: _builtins.bytes
+    """The earlier prompt in its namespace that is most like it, if there is one."""
+    common_tokens: _builtins.int
+    """Tokens that those two have in common, before and after they part."""
+    reasoned_tokens: _builtins.int
+    """If the reply to that prompt began with reasoning: the tokens of that reply."""
+    def __init__(
+        self,
+        *,
+        computed_tokens: _builtins.int = ...,
+        foreign_tokens: _builtins.int = ...,
+        closest: _builtins.bytes = ...,
+        common_tokens: _builtins.int = ...,
+        reasoned_tokens: _builtins.int = ...,
+    ) -> None: ...
+    _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
+    def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closest", b"closest", "common_tokens", b"common_tokens", "computed_tokens", b"computed_tokens", "foreign_tokens", b"foreign_tokens", "reasoned_tokens", b"reasoned_tokens"]  # noqa: Y015
+    def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
+    def WhichOneof(self, oneof_group: _Never) -> None: ...
+
+Global___Recollection: _TypeAlias = Recollection  # noqa: Y015

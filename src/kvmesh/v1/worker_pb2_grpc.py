@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from kvmesh.v1 import indexer_pb2 as kvmesh_dot_v1_dot_indexer__pb2
 from kvmesh.v1 import worker_pb2 as kvmesh_dot_v1_dot_worker__pb2
 
 GRPC_GENERATED_VERSION = '1.86.1'
@@ -98,6 +99,21 @@ class WorkerStub:
                 '/kvmesh.v1.Worker/Resume',
                 request_serializer=kvmesh_dot_v1_dot_worker__pb2.ResumeRequest.SerializeToString,
                 response_deserializer=kvmesh_dot_v1_dot_worker__pb2.Status.FromString,
+                _registered_method=True)
+        self.Explain = channel.unary_unary(
+                '/kvmesh.v1.Worker/Explain',
+                request_serializer=kvmesh_dot_v1_dot_worker__pb2.ExplainRequest.SerializeToString,
+                response_deserializer=kvmesh_dot_v1_dot_worker__pb2.ExplainResponse.FromString,
+                _registered_method=True)
+        self.Recall = channel.unary_unary(
+                '/kvmesh.v1.Worker/Recall',
+                request_serializer=kvmesh_dot_v1_dot_worker__pb2.RecallRequest.SerializeToString,
+                response_deserializer=kvmesh_dot_v1_dot_worker__pb2.Recollection.FromString,
+                _registered_method=True)
+        self.Scrape = channel.unary_unary(
+                '/kvmesh.v1.Worker/Scrape',
+                request_serializer=kvmesh_dot_v1_dot_indexer__pb2.ScrapeRequest.SerializeToString,
+                response_deserializer=kvmesh_dot_v1_dot_indexer__pb2.Metrics.FromString,
                 _registered_method=True)
 
 
@@ -201,6 +217,27 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Explain(self, request, context):
+        """Says why requests that it served missed the cache. The work is done when this is first asked.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Recall(self, request, context):
+        """Says what earlier requests of the same tenant and salt had in common with a prompt that a peer has served.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Scrape(self, request, context):
+        """Gives this process's Prometheus metrics.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -268,6 +305,21 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Resume,
                     request_deserializer=kvmesh_dot_v1_dot_worker__pb2.ResumeRequest.FromString,
                     response_serializer=kvmesh_dot_v1_dot_worker__pb2.Status.SerializeToString,
+            ),
+            'Explain': grpc.unary_unary_rpc_method_handler(
+                    servicer.Explain,
+                    request_deserializer=kvmesh_dot_v1_dot_worker__pb2.ExplainRequest.FromString,
+                    response_serializer=kvmesh_dot_v1_dot_worker__pb2.ExplainResponse.SerializeToString,
+            ),
+            'Recall': grpc.unary_unary_rpc_method_handler(
+                    servicer.Recall,
+                    request_deserializer=kvmesh_dot_v1_dot_worker__pb2.RecallRequest.FromString,
+                    response_serializer=kvmesh_dot_v1_dot_worker__pb2.Recollection.SerializeToString,
+            ),
+            'Scrape': grpc.unary_unary_rpc_method_handler(
+                    servicer.Scrape,
+                    request_deserializer=kvmesh_dot_v1_dot_indexer__pb2.ScrapeRequest.FromString,
+                    response_serializer=kvmesh_dot_v1_dot_indexer__pb2.Metrics.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -621,6 +673,87 @@ class Worker:
             '/kvmesh.v1.Worker/Resume',
             kvmesh_dot_v1_dot_worker__pb2.ResumeRequest.SerializeToString,
             kvmesh_dot_v1_dot_worker__pb2.Status.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Explain(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvmesh.v1.Worker/Explain',
+            kvmesh_dot_v1_dot_worker__pb2.ExplainRequest.SerializeToString,
+            kvmesh_dot_v1_dot_worker__pb2.ExplainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Recall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvmesh.v1.Worker/Recall',
+            kvmesh_dot_v1_dot_worker__pb2.RecallRequest.SerializeToString,
+            kvmesh_dot_v1_dot_worker__pb2.Recollection.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Scrape(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvmesh.v1.Worker/Scrape',
+            kvmesh_dot_v1_dot_indexer__pb2.ScrapeRequest.SerializeToString,
+            kvmesh_dot_v1_dot_indexer__pb2.Metrics.FromString,
             options,
             channel_credentials,
             insecure,

@@ -4,12 +4,13 @@ isort:skip_file
 One engine, its slots and its chunk store.
 
 Every call carries the fleet's token as `authorization: Bearer TOKEN` metadata, or fails with UNAUTHENTICATED.
-`x-request-id` metadata names the client request that a call serves. Fields named `tokens` of type bytes are
-little-endian int32 token ids.
+`x-request-id` metadata names the client request that a call serves, and `traceparent` its trace. Fields named
+`tokens` of type bytes are little-endian int32 token ids.
 """
 
 from collections import abc as _abc
 from grpc import aio as _aio
+from kvmesh.v1 import indexer_pb2 as _indexer_pb2
 from kvmesh.v1 import worker_pb2 as _worker_pb2
 import abc as _abc_1
 import grpc as _grpc
@@ -74,6 +75,12 @@ class WorkerStub:
     """
     Resume: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ResumeRequest, _worker_pb2.Status]
     """Puts a draining or drained worker back in service. FAILED_PRECONDITION: it is shutting down."""
+    Explain: _grpc.UnaryUnaryMultiCallable[_worker_pb2.ExplainRequest, _worker_pb2.ExplainResponse]
+    """Says why requests that it served missed the cache. The work is done when this is first asked."""
+    Recall: _grpc.UnaryUnaryMultiCallable[_worker_pb2.RecallRequest, _worker_pb2.Recollection]
+    """Says what earlier requests of the same tenant and salt had in common with a prompt that a peer has served."""
+    Scrape: _grpc.UnaryUnaryMultiCallable[_indexer_pb2.ScrapeRequest, _indexer_pb2.Metrics]
+    """Gives this process's Prometheus metrics."""
 
 @_typing.type_check_only
 class WorkerAsyncStub(WorkerStub):
@@ -116,6 +123,12 @@ class WorkerAsyncStub(WorkerStub):
     """
     Resume: _aio.UnaryUnaryMultiCallable[_worker_pb2.ResumeRequest, _worker_pb2.Status]  # type: ignore[assignment]
     """Puts a draining or drained worker back in service. FAILED_PRECONDITION: it is shutting down."""
+    Explain: _aio.UnaryUnaryMultiCallable[_worker_pb2.ExplainRequest, _worker_pb2.ExplainResponse]  # type: ignore[assignment]
+    """Says why requests that it served missed the cache. The work is done when this is first asked."""
+    Recall: _aio.UnaryUnaryMultiCallable[_worker_pb2.RecallRequest, _worker_pb2.Recollection]  # type: ignore[assignment]
+    """Says what earlier requests of the same tenant and salt had in common with a prompt that a peer has served."""
+    Scrape: _aio.UnaryUnaryMultiCallable[_indexer_pb2.ScrapeRequest, _indexer_pb2.Metrics]  # type: ignore[assignment]
+    """Gives this process's Prometheus metrics."""
 
 class WorkerServicer(metaclass=_abc_1.ABCMeta):
     @_abc_1.abstractmethod
@@ -233,5 +246,29 @@ class WorkerServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_worker_pb2.Status, _abc.Awaitable[_worker_pb2.Status]]:
         """Puts a draining or drained worker back in service. FAILED_PRECONDITION: it is shutting down."""
+
+    @_abc_1.abstractmethod
+    def Explain(
+        self,
+        request: _worker_pb2.ExplainRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.ExplainResponse, _abc.Awaitable[_worker_pb2.ExplainResponse]]:
+        """Says why requests that it served missed the cache. The work is done when this is first asked."""
+
+    @_abc_1.abstractmethod
+    def Recall(
+        self,
+        request: _worker_pb2.RecallRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_worker_pb2.Recollection, _abc.Awaitable[_worker_pb2.Recollection]]:
+        """Says what earlier requests of the same tenant and salt had in common with a prompt that a peer has served."""
+
+    @_abc_1.abstractmethod
+    def Scrape(
+        self,
+        request: _indexer_pb2.ScrapeRequest,
+        context: _ServicerContext,
+    ) -> _typing.Union[_indexer_pb2.Metrics, _abc.Awaitable[_indexer_pb2.Metrics]]:
+        """Gives this process's Prometheus metrics."""
 
 def add_WorkerServicer_to_server(servicer: WorkerServicer, server: _typing.Union[_grpc.Server, _aio.Server]) -> None: ...
