@@ -25,6 +25,7 @@ from kvmesh_router.conversations import history as router_history
 from kvmesh_router.conversations.history import name_of
 from kvmesh_router.conversations.window import older_half
 from test_index import url  # noqa: F401
+from tiny_models import CHAT_TEMPLATE
 
 CONTEXT = 1024
 FIXTURE = json.loads((Path(__file__).parent / "fixtures/conversation-v1.json").read_text(encoding="utf-8"))
@@ -106,6 +107,16 @@ def replying(router, message, session):
     with router.http.stream("POST", "/chat", json=body) as response:
         lines = response.iter_lines()
         yield json.loads(next(line for line in lines if line.startswith("data: "))[6:])["text"], lines
+
+
+def statuses(router, session):
+    """Of a turn, a reading and a reset, with their bodies as one text."""
+    responses = (
+        post(router, "Refused", session),
+        router.http.get("/chat/history", params={"session_id": session}),
+        router.http.post("/chat/reset", json={"session_id": session}),
+    )
+    return [response.status_code for response in responses], "".join(response.text for response in responses)
 
 
 def key(session):
@@ -303,12 +314,8 @@ def test_a_conversation_stored_in_format_1_opens_whole_and_goes_on(mesh):
 
 def test_a_conversation_in_a_later_format_is_refused_and_left_alone(mesh, session):
     mesh.client.hset(key(session), mapping=(stored := {"version": "2", "turns": "many"}))
-    for response in (
-        post(mesh.router, "a", session),
-        mesh.router.http.post("/chat/reset", json={"session_id": session}),
-        mesh.router.http.get("/chat/history", params={"session_id": session}),
-    ):
-        assert (response.status_code, "format 2" in response.text) == (409, True)
+    codes, text = statuses(mesh.router, session)
+    assert (codes, text.count("format 2")) == ([409] * 3, 3)
     assert mesh.client.hgetall(key(session)) == stored
 
 
@@ -333,19 +340,27 @@ async def test_active_conversations_are_counted_by_worker(mesh, session):
         assert await router_history.History(channel, Trust()).active() == {}
 
 
-def test_nothing_is_lost_while_redis_is_down(mesh, session):
-    say(mesh.router, "One", session)
+@pytest.mark.parametrize("service", ["redis", "indexer"])
+def test_nothing_is_lost_while_a_service_is_down(mesh, session, service):
+    first, process = say(mesh.router, "One", session), getattr(mesh, service)
     with replying(mesh.router, "Two", session) as (_, lines):
-        mesh.redis.stop(signal.SIGKILL)
-        for response in (
-            post(mesh.second, "Refused", session),
-            mesh.second.http.post("/chat/reset", json={"session_id": session}),
-            mesh.second.http.get("/chat/history", params={"session_id": session}),
-        ):
-            assert (response.status_code, "Redis is down" in response.text) == (503, True)
-        mesh.redis.start().ready()
+        process.stop(signal.SIGKILL)
+        codes, text = statuses(mesh.second, session)
+        assert (codes, text.count("the indexer or Redis is down")) == ([503] * 3, 3)
+        process.start()
         done = parsed(lines)[-1]
-    assert contents(mesh.second, session)[2:] == ["Two", done["full_response"]]
+    eventually(lambda: mesh.second.http.get("/chat/history?session_id=a").is_success)
+    assert contents(mesh.second, session) == ["One", first["full_response"], "Two", done["full_response"]]
+
+
+def test_a_full_redis_takes_no_turn_but_can_be_read_and_emptied(mesh, session):
+    say(mesh.router, "One", session)
+    mesh.client.config_set("maxmemory", 1)
+    try:
+        codes, text = statuses(mesh.router, session)
+    finally:
+        mesh.client.config_set("maxmemory", 0)
+    assert (codes, '"turns":1' in text, contents(mesh.router, session)) == ([503, 200, 200], True, [])
 
 
 def test_a_reply_whose_worker_dies_ends_with_an_error_and_the_conversation_goes_on(mesh, session):
@@ -383,6 +398,16 @@ def test_characters_and_stop_strings_span_tokens_and_history_survives_a_restart_
     after = say(server, "Again", session, max_new_tokens=100)
     assert (after["source"], after["reused_tokens"] >= done["prompt_tokens"]) == ("store", True)
     assert "history of /chat" not in server.log.read_text()
+
+
+def test_a_model_that_opens_the_next_turn_itself_is_stopped_and_its_template_does_not_think(up, bare, session):
+    (opener,) = bare.post("/tokenize", content="<|im_start|>")["tokens"]
+    template = CHAT_TEMPLATE + "{%- if enable_thinking is not false %}{{- '1' * 300 }}{%- endif %}"
+    server = up("--grammar", f'root ::= <[{opener}]> "user"', "--jinja", "--chat-template", template)
+    for message in ("One", "Two"):
+        done = say(server, message, session, max_new_tokens=50)
+        assert (done["total_tokens"], done["prompt_tokens"] < 300) == (1, True)
+    assert contents(server, session) == ["One", "", "Two", ""]
 
 
 @pytest.fixture

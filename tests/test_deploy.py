@@ -384,6 +384,15 @@ def test_pods_are_not_root_and_get_no_injected_variables(pods):
         assert container(pod)["securityContext"]["allowPrivilegeEscalation"] is False
 
 
+def test_redis_keeps_history_on_a_volume_and_evicts_nothing(manifests, pods):
+    redis = container(pods["redis"])
+    words = " ".join(redis["command"])
+    assert "--dir /data --appendonly yes" in words
+    assert "maxmemory" not in words
+    [claim] = next(spec(each)["volumeClaimTemplates"] for each in manifests if spec(each).get("serviceName") == "redis")
+    assert {"name": claim["metadata"]["name"], "mountPath": "/data"} in redis["volumeMounts"]
+
+
 def test_each_service_leads_to_a_port_of_its_pods_and_stays_inside_the_cluster(manifests, pods):
     services = {each["metadata"]["name"]: each["spec"] for each in manifests if each["kind"] == "Service"}
     for name, pod in pods.items():

@@ -7,7 +7,7 @@ spec:
   ports:
     - {name: redis, port: 6379}
 ---
-# One is enough: routers go on without the index, and workers fill it again.
+# One is enough: routers go on without the index, and only /chat needs Redis. Its volume holds that history.
 apiVersion: apps/v1
 kind: StatefulSet
 metadata:

@@ -76,7 +76,14 @@ class Turn:
         for turn in turns:
             said += [("user", turn.user), ("assistant", turn.assistant)]
         messages = [{"role": role, "content": text} for role, text in (*said, ("user", self._request.message))]
-        return await self._gateway.render(self._parse(worker_pb2.ENDPOINT_CHAT, messages=messages, parse_special=False))
+        chat = self._parse(
+            worker_pb2.ENDPOINT_CHAT,
+            messages=messages,
+            parse_special=False,
+            # Reasoning would use up a reply's 500 tokens.
+            chat_template_kwargs={"enable_thinking": False},
+        )
+        return await self._gateway.render(chat)
 
     def _parse(self, endpoint: worker_pb2.Endpoint.ValueType, **fields: object) -> ClientRequest:
         model = {"model": self._request.model} if self._request.model else {}
