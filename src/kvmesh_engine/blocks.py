@@ -3,6 +3,7 @@
 import mmap
 import os
 import warnings
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from math import prod
@@ -29,13 +30,10 @@ class _Entry(msgspec.Struct):
 
 
 class MappedFile:
-    def __init__(self, path: Path) -> None:
-        self.file = path.open("rb", buffering=0)
-        self.map = mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_READ)
-
-    def __del__(self) -> None:
-        if "file" in vars(self):
-            self.file.close()
+    def __init__(self, path: Path, *, writable: bool) -> None:
+        self.file = path.open("r+b" if writable else "rb", buffering=0)
+        weakref.finalize(self, self.file.close)
+        self.map = mmap.mmap(self.file.fileno(), 0, access=mmap.ACCESS_WRITE if writable else mmap.ACCESS_READ)
 
 
 @dataclass(frozen=True)
@@ -58,7 +56,7 @@ class Extent:
 
 @dataclass(frozen=True)
 class Stored:
-    """A tensor on the weights device. With an extent it is a read-only view of a file."""
+    """A tensor on the weights device. With an extent it is a view of a file."""
 
     tensor: Tensor
     extent: Extent | None = None
@@ -136,10 +134,10 @@ def _merged(extents: Iterable[Extent]) -> list[Extent]:
     return merged
 
 
-def map_safetensors(path: Path) -> dict[str, Stored]:
+def map_safetensors(path: Path, *, writable: bool = False) -> dict[str, Stored]:
     """The file's floating-point tensors. The safetensors library does not say where they are, which dropping needs."""
     try:
-        source = MappedFile(path)
+        source = MappedFile(path, writable=writable)
         data = 8 + int.from_bytes(source.map[:8], "little")
         if data > min(len(source.map), 100_000_000):
             raise ValueError("it is not a safetensors file")

@@ -38,7 +38,7 @@ class StreamConfig:
     def __post_init__(self) -> None:
         fallback = str(self.fallback_device).strip().lower()
         cleaned = {
-            "weights_device": self.weights_device and _device("weights", self.weights_device, DISK),
+            "weights_device": _device("weights", self.weights_device, DISK) if self.weights_device else None,
             "compute_device": _device("compute", self.compute_device),
             "fallback_device": None if fallback == "none" else _device("fallback", fallback, "none"),
             "mode": self.mode.strip().lower(),

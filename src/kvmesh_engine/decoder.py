@@ -6,7 +6,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from kvmesh.errors import SetupError
 from kvmesh_engine import devices
@@ -15,6 +14,7 @@ from kvmesh_engine.blocks import Block, Stored, Weights, map_safetensors
 from kvmesh_engine.config import DISK, StreamConfig
 from kvmesh_engine.kv import KvCache, KvShape
 from kvmesh_engine.layer import Batch, rms_norm, run_layer
+from kvmesh_engine.linear import linear, own_choice_of_kernels
 from kvmesh_engine.runner import Runner
 from kvmesh_engine.statistics import Statistics
 
@@ -74,9 +74,7 @@ class Decoder:
         """Appends the tokens, and returns the last one's logits if asked to. If it raises, `kv` holds what it held."""
         kv.reserve(kv.length + len(tokens))
         device = self.runner.device
-        # oneDNN is the faster for a batch, and the slower for one token.
-        torch.backends.mkldnn.enabled = len(tokens) > 1  # type: ignore[assignment]
-        with torch.inference_mode():
+        with torch.inference_mode(), own_choice_of_kernels():
             try:
                 result = self._pass(kv, tokens, logits, between_batches)
             except RuntimeError:
@@ -124,7 +122,7 @@ class Decoder:
         state = state.to(device)
         if "norm" in weights:
             state = rms_norm(state, weights["norm"], self.model.epsilon)
-        return state, functional.linear(state, weights["head"]).cpu()
+        return state, linear(state, weights["head"]).cpu()
 
 
 def _find(stored: Mapping[str, Stored], name: str, shape: tuple[int, ...]) -> Stored:

@@ -12,6 +12,7 @@ from torch.nn import functional
 from kvmesh_engine.architecture import Architecture
 from kvmesh_engine.blocks import Weights
 from kvmesh_engine.kv import KvCache
+from kvmesh_engine.linear import linear
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def _project(x: Tensor, weights: Weights, name: str) -> Tensor:
-    return functional.linear(x, weights[name + ".weight"], weights.get(name + ".bias"))
+    return linear(x, weights[name + ".weight"], weights.get(name + ".bias"))
 
 
 def _rotated(x: Tensor, model: Architecture, weights: Weights, name: str, cos: Tensor, sin: Tensor) -> Tensor:

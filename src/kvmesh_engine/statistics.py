@@ -20,6 +20,9 @@ class Statistics:
         self.total_time_ms += milliseconds
         self.layer_times.append(milliseconds)
 
+    def reset(self) -> None:
+        vars(self).update(vars(Statistics()))
+
     def report(self) -> dict[str, object]:
         recent = [round(time, 3) for time in self.layer_times]
         return vars(self) | {

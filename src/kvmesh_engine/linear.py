@@ -1,0 +1,44 @@
+"""Matrix products, by the fastest of torch's kernels for the type and the number of tokens."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+# Below this many tokens, widening the weights costs more than it saves.
+_WIDEN_FROM = 6
+_WIDENED_ELEMENTS = 1 << 19
+
+
+@cache
+def _onednn_has(dtype: torch.dtype) -> bool:
+    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+        return False
+    if dtype == torch.float16:
+        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
+    return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+@contextmanager
+def own_choice_of_kernels() -> Iterator[None]:
+    """Left to itself, torch takes oneDNN for one bfloat16 token and not for float32: both are the slower choice."""
+    with torch.backends.mkldnn.flags(enabled=False, allow_tf32=None):
+        yield
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    tokens, narrow = x.shape[0], x.dtype != torch.float32
+    if not x.is_cpu or (narrow and tokens == 1):
+        return functional.linear(x, weight, bias)
+    if _onednn_has(x.dtype):
+        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+        return product
+    if not narrow or tokens < _WIDEN_FROM:
+        return functional.linear(x, weight, bias)
+    # Torch's own kernel for a type that the CPU lacks takes one token at a time.
+    wide, rows = x.float(), max(1, _WIDENED_ELEMENTS // weight.shape[1])
+    product = torch.cat([linear(wide, part.float()) for part in torch.split(weight, rows)], 1)
+    return (product if bias is None else product.add_(bias)).to(x.dtype)
