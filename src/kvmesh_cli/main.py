@@ -15,6 +15,7 @@ from kvmesh_cli import options as o
 from kvmesh_cli import serve
 from kvmesh_cli.bench import commands as bench
 from kvmesh_cli.engine_command import engine
+from kvmesh_cli.operate import commands as operate
 from kvmesh_cli.sizing import commands as sizing
 
 app = typer.Typer(
@@ -30,9 +31,10 @@ app.command()(serve.up)
 app.command("doctor", help="Try a save, a restore and a continuation, and say what is cached. Takes up's options.")(
     serve.doctor
 )
-for command in (serve.router, serve.indexer, serve.worker, engine, sizing.plan, sizing.probe):
+for command in (serve.router, serve.indexer, serve.worker, engine, operate.status, sizing.plan, sizing.probe):
     app.command()(command)
 app.command()(bench.bench)
+app.add_typer(operate.cache, name="cache")
 
 
 @app.command()

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +13,7 @@ from kvmesh.prefix import Name, Tokens, rewinds
 from kvmesh.tasks import Background, in_thread
 from kvmesh_worker.engine import Engine, EngineDown, EngineFacts, StateRefused
 from kvmesh_worker.meter import Meter
+from kvmesh_worker.owners import Owners
 from kvmesh_worker.slot_file import parse
 from kvmesh_worker.slot_file.frame import Frame
 from kvmesh_worker.slot_file.layout import Layout, SlotFile, UnknownLayout
@@ -69,9 +70,10 @@ class _Fuse:
 class Archive:
     """The caller of `save` and `restore` holds the slot's lock."""
 
-    def __init__(self, store: ChunkStore, staging: Staging) -> None:
+    def __init__(self, store: ChunkStore, staging: Staging, owners: Owners | None = None) -> None:
         self.store = store
         self.staging = staging
+        self.owners = owners or Owners(store.folder, store.tree.namespaces)
         self._cuts = Background()
         self._cutting = asyncio.Lock()
         self._saving, self._restoring = _Fuse(), _Fuse()
@@ -83,6 +85,12 @@ class Archive:
     async def flush(self) -> None:
         """Returns when all that has been saved so far is in the store."""
         await self._cuts.join()
+
+    async def purge(self, doomed: Callable[[Name], bool]) -> tuple[int, list[str]]:
+        """Removes those namespaces. Returns the bytes that left the store, and in words what could not be removed."""
+        await self.flush()
+        await self.staging.purge(doomed)
+        return await self.store.purge(doomed), []
 
     async def prepare(self, meter: Meter) -> None:
         """Allocates a file for the sequence that was used last, so that the first restore is as quick as later ones."""
@@ -118,6 +126,7 @@ class Archive:
     async def _cut(self, held: Held, file: StagedFile, parsed: SlotFile, anchor: bool, in_use: AsyncExitStack) -> None:
         async with in_use, self._cutting:
             try:
+                await self.owners.keep()
                 await self.store.cut(held.namespace, file.path, parsed, held.prompt_end, anchor=anchor)
             except _FAULTS as error:
                 log.warning("could not store a saved slot", reason=str(error))

@@ -1,6 +1,7 @@
 """For an engine whose slot folder is out of reach: whole slots, in a fixed set of files that only it can read."""
 
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -40,7 +41,7 @@ class _Index(msgspec.Struct):
 
 class Snapshots(Archive):
     def __init__(self, archive: Archive, facts: EngineFacts) -> None:
-        super().__init__(archive.store, archive.staging)
+        super().__init__(archive.store, archive.staging, archive.owners)
         self._path = archive.store.folder.parent / "snapshots.index"
         self._index = _Index(facts.namespace, {})
         self._in_use: set[int] = set()
@@ -56,6 +57,7 @@ class Snapshots(Archive):
 
     async def _record(self) -> None:
         async with self._cutting:
+            await self.owners.keep()
             await in_thread(self._write, msgspec.msgpack.encode(self._index))
 
     def _file(self, number: int) -> Path:
@@ -63,6 +65,14 @@ class Snapshots(Archive):
 
     def longest(self, namespace: Name, tokens: Tokens) -> int:
         return max((each.usable(namespace, tokens) for each in self._index.files.values()), default=0)
+
+    async def purge(self, doomed: Callable[[Name], bool]) -> tuple[int, list[str]]:
+        numbers = [number for number, snapshot in self._index.files.items() if doomed(snapshot.namespace)]
+        for number in numbers:
+            del self._index.files[number]
+        await self._record()
+        size, remains = await super().purge(doomed)
+        return size, [*remains, *(f"{self._file(number)} in the server's slot folder" for number in numbers)]
 
     def _number_for(self, held: Held) -> int | None:
         """The file of the conversation's previous turn, else an unused one, else the least recently used."""
@@ -118,7 +128,7 @@ class Snapshots(Archive):
             meter.load.add(rates.weight(length), await engine.restore(slot.id, self._file(number)))
         except StateRefused as error:
             log.warning("could not restore a slot", slot=slot.id, reason=str(error))
-            del files[number]
+            files.pop(number, None)
             return False
         finally:
             self._in_use.discard(number)

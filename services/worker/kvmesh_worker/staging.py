@@ -6,7 +6,7 @@ Saved files stay in memory as a hot tier, which restores without assembly.
 import asyncio
 import itertools
 import shutil
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -60,6 +60,19 @@ class Staging:
         """Deletes our files from the slot folder, also those that a crash left."""
         for path in self._slot_dir.glob(f"{self.prefix}*.slot"):
             path.unlink(missing_ok=True)
+
+    @property
+    def used_bytes(self) -> int:
+        return sum(file.size for file in self._files)
+
+    async def purge(self, doomed: Callable[[Name], bool]) -> None:
+        """Spares go too, since their pages hold whatever was in them last."""
+        files = [file for file in self._files if not file.saved or doomed(file.saved.namespace)]
+        in_use = [file for file in files if file.users and file.saved]
+        while any(file.users for file in in_use):
+            await asyncio.sleep(0.01)
+        idle = (file for file in files if file in self._files and not file.users)
+        await self._delete([file for file in idle if not file.saved or doomed(file.saved.namespace)])
 
     def fits_in_memory(self, size: int) -> bool:
         return size <= self._budget

@@ -47,6 +47,7 @@ async def send(
             except DamagedChunk as damage:
                 await store.drop(damage)
                 return
+    store.mark_copied(match)
 
 
 class Download:

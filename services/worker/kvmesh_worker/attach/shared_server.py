@@ -241,6 +241,11 @@ class SharedServer(LlamaServer):
         claim.running = False
         return seconds
 
+    async def erase(self, slot: int) -> None:
+        await self._look()
+        if (claim := self.sight.claims.pop(slot, None)) and claim.place is not None and self.facts.layout:
+            await super().erase(claim.place)
+
     async def _has_already(self, place: int, file: Path) -> bool:
         """Whether the slot, which another client filled, goes beyond the file. Only a save shows its tokens."""
         if self.facts.snapshots or not self.places_requests:
