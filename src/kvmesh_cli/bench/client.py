@@ -2,6 +2,8 @@
 
 import random
 import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from itertools import pairwise
 from pydoc_data.topics import topics
@@ -11,6 +13,7 @@ import aiohttp
 import msgspec
 
 from kvmesh.errors import SetupError
+from kvmesh_cli.bench.report import progress
 
 Messages = list[dict[str, str]]
 
@@ -60,10 +63,13 @@ class Client:
         self._session = session
 
     async def call(self, url: str, body: object = None, method: str | None = None) -> Any:
+        return msgspec.json.decode(await self.read(url, body, method))
+
+    async def read(self, url: str, body: object = None, method: str | None = None) -> bytes:
         async with self._session.request(method or ("GET" if body is None else "POST"), url, json=body) as response:
             if not response.ok:
                 raise SetupError(f"{url} answered {response.status}: {await response.text()}")
-            return await response.json(content_type=None)
+            return await response.read()
 
     async def answers(self, url: str) -> bool:
         try:
@@ -75,20 +81,45 @@ class Client:
     async def chat(self, url: str, messages: Messages, max_tokens: int, **fields: object) -> Reply:
         request = {"model": "bench", "messages": messages, "max_tokens": max_tokens, "temperature": 0, "stream": True}
         body = msgspec.json.encode({**request, "stream_options": {"include_usage": True}, **fields})
-        text, arrivals, timings, sent = "", [], None, time.perf_counter()
+        text, arrivals, usage, sent = "", [], None, time.perf_counter()
         headers = {"Content-Type": "application/json"}
         async with self._session.post(f"{url}/v1/chat/completions", data=body, headers=headers) as response:
             if not response.ok:
                 raise SetupError(f"{url} answered {response.status}: {await response.text()}")
             async for line in response.content:
-                if line.startswith(b"data: {"):
-                    event = msgspec.json.decode(line[6:])
-                    timings = event.get("timings", timings)
+                if line.startswith(b"data:") and b"{" in line:
+                    event = msgspec.json.decode(line[5:])
+                    usage = event.get("usage") or usage
                     for choice in event.get("choices", ()):
                         piece = choice["delta"].get("content") or choice["delta"].get("reasoning_content") or ""
-                        if piece or choice["finish_reason"]:
+                        if piece or choice.get("finish_reason"):
                             text += piece
                             arrivals.append(time.perf_counter())
-        if not timings:
+        if not (usage and arrivals):
             raise SetupError(f"the stream from {url} broke off")
-        return Reply(text, sent, arrivals, timings["prompt_n"], timings["cache_n"], timings["predicted_n"])
+        reused = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
+        return Reply(text, sent, arrivals, usage["prompt_tokens"] - reused, reused, usage["completion_tokens"])
+
+    async def attempt(self, url: str, messages: Messages, max_tokens: int, **fields: object) -> Reply:
+        """As `chat`, but a failure is a reply without arrivals."""
+        try:
+            return await self.chat(url, messages, max_tokens, **fields)
+        except (SetupError, aiohttp.ClientError) as error:
+            progress(f"A request failed: {error}")
+            return Reply("", 0, [], 0, 0, 0)
+
+
+def tokens_a_second(replies: Sequence[Reply]) -> float:
+    """Of replies that ran at once."""
+    seconds = max(reply.arrivals[-1] for reply in replies) - min(reply.arrivals[0] for reply in replies)
+    return sum(reply.generated - 1 for reply in replies) / seconds
+
+
+@asynccontextmanager
+async def connect(key: str | None = None) -> AsyncIterator[Client]:
+    # b9222 closes a connection after a stream without saying so.
+    connector, headers = aiohttp.TCPConnector(force_close=True, limit=0), {"Authorization": f"Bearer {key}"}
+    async with aiohttp.ClientSession(
+        connector=connector, timeout=aiohttp.ClientTimeout(), headers=headers if key else None
+    ) as session:
+        yield Client(session)

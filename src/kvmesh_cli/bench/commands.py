@@ -1,5 +1,6 @@
-"""The `bench` commands."""
+"""`kvmesh bench`."""
 
+import importlib.util
 import signal
 from enum import StrEnum
 from pathlib import Path
@@ -10,24 +11,29 @@ import uvloop
 from kvmesh.errors import SetupError
 from kvmesh_cli import options as o
 from kvmesh_cli.options import option
+from kvmesh_cli.urls import base_url
 
 
 class Suite(StrEnum):
     ENGINE = "engine"
+    ATTACH = "attach"
     MIX = "mix"
     TRANSFER = "transfer"
     LOOKUP = "lookup"
+    STREAMS = "streams"
+    FEATURES = "features"
 
 
 _SUITES = (
-    "engine: first token and streaming beside bare llama-server. mix: agent workloads beside the limit and peers. "
-    "transfer: state between two workers. lookup: the index."
+    "engine: first token and streaming beside bare llama-server. attach: the same with --attach. "
+    "mix: agent workloads beside the limit and peers. transfer: state between two workers. lookup: the index. "
+    "streams: one router under load. features: every dialect, query and command."
 )
 
 
 def bench(
     engine_flags: o.EngineFlags = None,
-    suite: Annotated[Suite, option("suite", _SUITES)] = Suite.ENGINE,
+    suite: Annotated[Suite | None, option("suite", _SUITES, show_default="engine; mix with --endpoint")] = None,
     model: o.Model = None,
     llama_server: o.LlamaServer = None,
     tokens: Annotated[
@@ -37,37 +43,63 @@ def bench(
     workers: Annotated[int, option("workers", "Engines in the mix.", min=1)] = 2,
     slots: Annotated[int, option("slots", "Slots an engine.", min=1)] = 2,
     threads: o.Threads = None,
+    streams: Annotated[int, option("streams", "Streams through the router.", min=1)] = 200,
     runs: Annotated[int, option("runs", "Samples of each measure, of which the median counts.", min=1)] = 5,
     seed: Annotated[int, option("seed", "Picks the text.")] = 1,
     sglang_router: Annotated[Path | None, o.path_option("sglang-router", "That program, to run it in the mix.")] = None,
     hearth: Annotated[Path | None, o.path_option("hearth", "hearth-llm's program, to run it in the mix.")] = None,
+    endpoint: Annotated[
+        str | None,
+        option("endpoint", "Start nothing; run the mix on this OpenAI server.", parser=base_url, metavar="URL"),
+    ] = None,
+    endpoint_key: Annotated[str | None, option("endpoint-key", "That server's API key.", metavar="KEY")] = None,
+    plot_file: Annotated[Path | None, o.path_option("plot", "Also draw bars, into a .png, .svg or .pdf.")] = None,
     as_json: Annotated[bool, option("json", "Print JSON.")] = False,
 ) -> None:
-    """Measure kvmesh beside its alternatives, on your model and machine."""
+    """Measure kvmesh beside its alternatives, on your model and machine. See also `kvmesh bench simulate`."""
     from kvmesh.folders import scratch_folder
     from kvmesh_cli import engine_setup
     from kvmesh_cli.bench import lookup, report, run
+    from kvmesh_cli.bench import streams as streaming
     from kvmesh_cli.provision import programs
 
     # So that SIGTERM cleans up as Ctrl-C does.
     signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    suite = suite or (Suite.MIX if endpoint or hearth or sglang_router else Suite.ENGINE)
+    if suite != Suite.MIX and (endpoint or hearth or sglang_router):
+        raise SetupError("--endpoint, --hearth and --sglang-router belong to --suite mix")
     if hearth and workers != 1:
         raise SetupError("hearth-llm fronts one engine, so --hearth needs --workers 1")
-    redis_server = programs.redis_server(None)
-    if suite == Suite.LOOKUP:
-        with scratch_folder() as folder:
-            report.show(uvloop.run(lookup.measure(redis_server, folder, [2, 8, 32])), as_json=as_json)
-        return
-    engines = {Suite.ENGINE: 1, Suite.MIX: workers, Suite.TRANSFER: 2}[suite]
+    if plot_file:
+        if not importlib.util.find_spec("matplotlib"):
+            raise SetupError("--plot needs matplotlib: install kvmesh with the extra `plot`")
+        from kvmesh_cli.bench import plot
+
+        plot.check(plot_file)
     tokens = tokens or (1024 if suite == Suite.MIX else 4096)
-    # Room for the turns that follow the prompt.
-    context = 3 * tokens + 512 if suite == Suite.MIX else tokens + tokens // 20 + 512 + 300 * runs
-    engine = engine_setup.EngineOptions(
-        model, None, llama_server, slots, context, threads, o.engine_flags(engine_flags)
-    )
-    settings = run.Bench(engine_setup.prepare(engine, engines)[0], redis_server, engines, tokens, runs, seed)
-    if suite == Suite.MIX:
-        rows = uvloop.run(run.mix(settings, sglang_router, hearth))
+    if endpoint:
+        rows = uvloop.run(run.endpoint(endpoint, endpoint_key, model, tokens, workers * slots, seed))
+    elif suite in (Suite.LOOKUP, Suite.STREAMS):
+        redis_server = programs.redis_server(None)
+        with scratch_folder() as folder:
+            if suite == Suite.LOOKUP:
+                rows = uvloop.run(lookup.measure(redis_server, folder, [2, 8, 32]))
+            else:
+                rows = uvloop.run(streaming.measure(redis_server, folder, streams, seconds=2 * runs))
     else:
-        rows = uvloop.run((run.first_token if suite == Suite.ENGINE else run.moving)(settings))
+        engines = {Suite.MIX: workers, Suite.TRANSFER: 2}.get(suite, 1)
+        # Room for the turns that follow the prompt.
+        context = 3 * tokens + 512 if suite == Suite.MIX else tokens + tokens // 20 + 512 + 300 * runs
+        flags = o.engine_flags(engine_flags)
+        engine = engine_setup.EngineOptions(model, None, llama_server, slots, context, threads, flags)
+        launch, _ = engine_setup.prepare(engine, engines)
+        settings = run.Bench(launch, programs.redis_server(None), engines, tokens, runs, seed)
+        if suite == Suite.MIX:
+            rows = uvloop.run(run.mix(settings, sglang_router, hearth))
+        elif suite in (Suite.ENGINE, Suite.ATTACH):
+            rows = uvloop.run(run.first_token(settings, attached=suite == Suite.ATTACH))
+        else:
+            rows = uvloop.run((run.moving if suite == Suite.TRANSFER else run.features)(settings))
     report.show(rows, as_json=as_json)
+    if plot_file:
+        plot.draw(rows, plot_file)

@@ -2,49 +2,18 @@
 
 import asyncio
 import time
-from collections import defaultdict
-from collections.abc import Sequence
 from pathlib import Path
-from statistics import median
 
 import psutil
 
-from kvmesh_cli.bench.client import Messages, Prose, Reply
-from kvmesh_cli.bench.report import Row, progress
-from kvmesh_cli.bench.systems import Bare, Mesh, Setup, System
+from kvmesh_cli.bench.client import Messages, Prose, Reply, tokens_a_second
+from kvmesh_cli.bench.report import Row, Samples, progress
+from kvmesh_cli.bench.systems import AttachedMesh, Bare, Mesh, Setup, System
 
 TURN_TOKENS = 32
 REPLY_TOKENS = 32
 _STREAM_TOKENS = 256
 _ONE_OFF_TOKENS = 256
-
-
-class _Samples:
-    def __init__(self) -> None:
-        self._values: defaultdict[tuple[str, str], defaultdict[str, list[float]]] = defaultdict(
-            lambda: defaultdict(list)
-        )
-
-    def add(self, measure: str, unit: str, name: str, value: float) -> None:
-        self._values[measure, unit][name].append(value)
-
-    def rows(self) -> list[Row]:
-        return [
-            Row(*key, {name: median(values[name]) for name in sorted(values, key=lambda name: name != Mesh.name)})
-            for key, values in self._values.items()
-        ]
-
-
-async def _quiet(mesh: Mesh) -> None:
-    """Lets kvmesh finish saving, which would otherwise slow the other system down."""
-    while any(worker["unsaved_tokens"] for worker in await mesh.workers()):
-        await asyncio.sleep(0.1)
-    await asyncio.sleep(0.3)
-
-
-def _tokens_a_second(replies: Sequence[Reply]) -> float:
-    seconds = max(reply.arrivals[-1] for reply in replies) - min(reply.arrivals[0] for reply in replies)
-    return sum(reply.generated - 1 for reply in replies) / seconds
 
 
 def _peak_memory(pid: int) -> int:
@@ -56,10 +25,10 @@ def _peak_memory(pid: int) -> int:
 
 
 class FirstToken:
-    def __init__(self, setup: Setup, prose: Prose, runs: int) -> None:
-        self.mesh, self.bare = Mesh(setup), Bare(setup)
+    def __init__(self, setup: Setup, prose: Prose, runs: int, *, attached: bool) -> None:
+        self.mesh, self.bare = (AttachedMesh if attached else Mesh)(setup), Bare(setup)
         self._setup, self._prose, self._runs = setup, prose, runs
-        self._samples = _Samples()
+        self._samples = Samples()
 
     def _in_turn(self, run: int) -> list[System]:
         return [self.mesh, self.bare] if run % 2 else [self.bare, self.mesh]
@@ -67,15 +36,18 @@ class FirstToken:
     async def _timed(self, measure: str, system: System, messages: Messages) -> Reply:
         (reply,) = await system.ask([messages], REPLY_TOKENS)
         self._samples.add(measure, "ms", system.name, 1000 * reply.first_token_seconds)
-        await _quiet(self.mesh)
+        await self.mesh.settle()
         return reply
 
     async def run(self, tokens: int) -> list[Row]:
         progress("Timing one-off prompts and streams")
         for run in range(self._runs):
-            prompt = [self._prose.message("user", _ONE_OFF_TOKENS)]
+            prompt, again = ([self._prose.message("user", _ONE_OFF_TOKENS)] for _ in range(2))
             for system in self._in_turn(run):
                 await self._timed(f"first token, one-off prompt of {_ONE_OFF_TOKENS}", system, prompt)
+            for system in self._in_turn(run):
+                await system.ask([[self._prose.message("user", _ONE_OFF_TOKENS)]], REPLY_TOKENS)
+                await self._timed("first token, one-off prompt right after another", system, again)
             for count in sorted({1, self._setup.launch.slots}):
                 await self._stream(run, count)
 
@@ -97,8 +69,8 @@ class FirstToken:
             replies = await asyncio.gather(
                 *(chat(system.url, each, _STREAM_TOKENS, ignore_eos=True) for each in prompts)
             )
-            self._samples.add(f"streaming, {count} at once", "tokens/s", system.name, _tokens_a_second(replies))
-            await _quiet(self.mesh)
+            self._samples.add(f"streaming, {count} at once", "tokens/s", system.name, tokens_a_second(replies))
+            await self.mesh.settle()
 
     async def _restarts(self, chats: dict[System, Messages]) -> None:
         progress("Restarting")
@@ -116,7 +88,7 @@ class FirstToken:
             await asyncio.sleep(1 + size / 1e9)
             reply = await self._timed(measure, mesh, chats[mesh])
             chats[mesh] += [reply.as_message(), self._prose.message("user", TURN_TOKENS)]
-            self._samples.add(restore, "ms", mesh.name, 1000 * mesh.last_phases().get("restore", 0))
+            self._samples.add(restore, "ms", mesh.name, 1000 * (await mesh.last_phases()).get("restore", 0))
             self._samples.add(
                 "worker's peak memory", "MB", mesh.name, _peak_memory((await mesh.workers())[0]["pid"]) / 1e6
             )

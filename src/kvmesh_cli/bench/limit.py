@@ -17,6 +17,8 @@ class Limit(Bare):
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
         self._snapshots: dict[str, Tokens] = {}
+        # What a cache of whole slots would keep.
+        self.snapshot_bytes = 0
 
     async def start(self, ram_cache: int | None = None) -> None:
         await super().start(0)
@@ -26,7 +28,7 @@ class Limit(Bare):
 
     async def _snapshot(self, engine: BareEngine, slot: int) -> None:
         file = f"limit-{len(self._snapshots)}"
-        await engine.slot_action(slot, "save", file)
+        self.snapshot_bytes += (await engine.slot_action(slot, "save", file))["n_written"]
         with (self.setup.scratch / file).open("rb") as saved:
             self._snapshots[file] = read_tokens(saved.fileno())
 

@@ -1,6 +1,7 @@
 """A benchmark's figures, as a table or as JSON."""
 
 from dataclasses import asdict, dataclass
+from statistics import median
 
 import msgspec
 from rich import box
@@ -17,6 +18,22 @@ class Row:
     values: dict[str, float]
 
 
+class Samples:
+    """Collects measurements, of which the medians are reported."""
+
+    def __init__(self) -> None:
+        self._values: dict[tuple[str, str], dict[str, list[float]]] = {}
+
+    def add(self, measure: str, unit: str, name: str, value: float) -> None:
+        self._values.setdefault((measure, unit), {}).setdefault(name, []).append(value)
+
+    def rows(self) -> list[Row]:
+        return [
+            Row(*key, {name: median(values[name]) for name in sorted(values, key=lambda name: name != "kvmesh")})
+            for key, values in self._values.items()
+        ]
+
+
 def progress(message: str) -> None:
     Console(stderr=True).print(message, style="dim", markup=False, highlight=False)
 
@@ -30,7 +47,7 @@ def show(rows: list[Row], *, as_json: bool) -> None:
         print(msgspec.json.format(msgspec.json.encode({"rows": list(map(asdict, rows))})).decode())
         return
     names = list(dict.fromkeys(name for row in rows for name in row.values))
-    table = Table("", "", *names, box=box.SIMPLE_HEAD, caption="In brackets: kvmesh's figure divided by that one.")
+    table = Table("", "", *names, box=box.SIMPLE_HEAD, caption="In brackets: the row's first figure over that one.")
     for row in rows:
         ours = next(iter(row.values.values()))
         cells = {name: _number(value) for name, value in row.values.items()}

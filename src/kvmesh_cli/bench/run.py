@@ -8,15 +8,20 @@ from pathlib import Path
 
 import aiohttp
 
+from kvmesh.errors import SetupError
 from kvmesh.folders import scratch_folder
 from kvmesh.prefix import Tokens
-from kvmesh_cli.bench import transfer, workloads
-from kvmesh_cli.bench.client import Client, Prose
+from kvmesh_cli.bench import disk, transfer, workloads
+from kvmesh_cli.bench.client import Prose, connect
+from kvmesh_cli.bench.features import Features
 from kvmesh_cli.bench.first_token import FirstToken
 from kvmesh_cli.bench.limit import Limit
+from kvmesh_cli.bench.peers import Endpoint, Hearth, SglangRouter
 from kvmesh_cli.bench.report import Row
-from kvmesh_cli.bench.systems import Bare, BareEngine, Hearth, Mesh, Setup, SglangRouter, System
+from kvmesh_cli.bench.systems import Bare, BareEngine, Mesh, Setup, System
 from kvmesh_worker.llama.flags import Launch
+from kvmesh_worker.slot_file.layout import UnknownLayout
+from kvmesh_worker.slot_file.parse import parse
 
 
 @dataclass(frozen=True)
@@ -32,7 +37,9 @@ class Bench:
 @dataclass(frozen=True)
 class _Calibration:
     characters_a_token: float
+    # Of a short state, with and without what does not grow with the tokens.
     token_bytes: int
+    row_bytes: int
     # A prompt of the benchmark's length.
     prompt: Tokens
 
@@ -42,13 +49,8 @@ async def _set_up(bench: Bench) -> AsyncIterator[tuple[Setup, _Calibration]]:
     async with AsyncExitStack() as stack:
         # /tmp is often in memory, where a store would be quicker than a real one.
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="kvmesh-bench-", dir="/var/tmp")))
-        # b9222 closes a connection after a stream without saying so.
-        connector = aiohttp.TCPConnector(force_close=True)
-        session = await stack.enter_async_context(
-            aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout())
-        )
-        scratch = stack.enter_context(scratch_folder())
-        setup = Setup(Client(session), bench.launch, bench.redis_server, folder, scratch, bench.engines)
+        client, scratch = await stack.enter_async_context(connect()), stack.enter_context(scratch_folder())
+        setup = Setup(client, bench.launch, bench.redis_server, folder, scratch, bench.engines)
         yield setup, await _calibrate(setup, bench)
 
 
@@ -63,7 +65,12 @@ async def _calibrate(setup: Setup, bench: Bench) -> _Calibration:
     finally:
         await engine.stop()
     token_bytes = saved["n_written"] // saved["n_saved"]
-    return _Calibration(len(sample["content"]) / len(tokens), token_bytes, Tokens.of(tokens[: bench.tokens]))
+    with (setup.scratch / "sample").open("rb") as file:
+        try:
+            row_bytes = parse(file.fileno()).layout.token_bytes
+        except UnknownLayout:
+            row_bytes = token_bytes
+    return _Calibration(len(sample["content"]) / len(tokens), token_bytes, row_bytes, Tokens.of(tokens[: bench.tokens]))
 
 
 @asynccontextmanager
@@ -75,24 +82,52 @@ async def _running(*systems: System) -> AsyncIterator[None]:
         yield
 
 
-async def first_token(bench: Bench) -> list[Row]:
+async def first_token(bench: Bench, *, attached: bool) -> list[Row]:
     async with _set_up(bench) as (setup, found):
-        comparison = FirstToken(setup, Prose(bench.seed + 1, found.characters_a_token), bench.runs)
+        comparison = FirstToken(setup, Prose(bench.seed + 1, found.characters_a_token), bench.runs, attached=attached)
         async with _running(comparison.mesh, comparison.bare):
             return await comparison.run(bench.tokens)
 
 
 async def mix(bench: Bench, sglang_router: Path | None, hearth: Path | None) -> list[Row]:
     async with _set_up(bench) as (setup, found):
-        systems: list[System] = [Mesh(setup), Limit(setup), Bare(setup)]
+        mesh, limit = Mesh(setup), Limit(setup)
+        systems: list[System] = [mesh, limit, Bare(setup)]
         systems += [SglangRouter(setup, sglang_router)] if sglang_router else []
         systems += [Hearth(setup, hearth)] if hearth else []
-        results = {}
+        mixes, written, slots = {}, {}, bench.engines * bench.launch.slots
         for system in systems:
+            before, prose = disk.written_bytes(), Prose(bench.seed + 1, found.characters_a_token)
             async with _running(system):
-                prose = Prose(bench.seed + 1, found.characters_a_token)
-                results[system.name] = await workloads.run_mix(system, prose, bench.tokens, found.token_bytes)
-        return workloads.compare(results)
+                mixes[system.name] = each = workloads.Mix(system, prose, bench.tokens, slots)
+                await each.undisturbed()
+                await each.disturbed(system, found.token_bytes)
+            written[system.name] = (disk.written_bytes() - before) / 1e6
+        stored = {system.name: disk.stored_bytes(system.folder) / 1e6 for system in systems}
+        bounds = {
+            mesh.name: stored[mesh.name],
+            "its unique rows": disk.unique_row_bytes(mesh.folder, found.row_bytes) / 1e6,
+            "a snapshot a turn": limit.snapshot_bytes / 1e6,
+        }
+        on_disk = [Row("stored", "MB", stored), Row("written", "MB", written), Row("stored, beside", "MB", bounds)]
+        return [*workloads.compare(mixes), *on_disk]
+
+
+async def endpoint(url: str, key: str | None, model: str | None, tokens: int, together: int, seed: int) -> list[Row]:
+    """The part of the mix that needs no control over the server."""
+    async with connect(key) as client:
+        try:
+            model = model or (await client.call(f"{url}/v1/models"))["data"][0]["id"]
+        except (aiohttp.ClientError, ValueError, LookupError, TypeError) as error:
+            raise SetupError(f"{url}/v1/models names no model: {error}") from None
+        each = workloads.Mix(Endpoint(client, url, model), Prose(seed + 1), tokens, together)
+        await each.undisturbed()
+    return workloads.compare({url: each})
+
+
+async def features(bench: Bench) -> list[Row]:
+    async with _set_up(bench) as (setup, found), _running(mesh := Mesh(setup)):
+        return await Features(mesh, Prose(bench.seed + 1, found.characters_a_token), bench.runs).run(bench.tokens)
 
 
 async def moving(bench: Bench) -> list[Row]:

@@ -3,13 +3,10 @@
 import asyncio
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
-
-import msgspec
 
 from kvmesh.child import Child
 from kvmesh.errors import SetupError
@@ -30,16 +27,25 @@ class Setup:
     engines: int = 1
 
 
+def kvmesh(command: str, options: Mapping[str, object]) -> list[str]:
+    flags = (f"--{name}={value}" for name, value in options.items() if value is not None)
+    return [sys.executable, "-P", "-m", "kvmesh_cli", command, *flags]
+
+
+async def start_child(command: Sequence[object]) -> Child:
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("KVMESH_")}
+    return await Child.start(list(map(str, command)), env=environment, capture=True)
+
+
 class Server:
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, client: Client) -> None:
         self.port = check_port(LOOPBACK, 0)
         self.url = f"http://{LOOPBACK}:{self.port}"
         self.child: Child | None = None
-        self._client = setup.client
+        self._client = client
 
     async def start(self, command: Sequence[object], ready_path: str = "/health") -> None:
-        environment = {name: value for name, value in os.environ.items() if not name.startswith("KVMESH_")}
-        self.child = await Child.start(list(map(str, command)), env=environment, capture=True)
+        self.child = await start_child(command)
         while not await self._client.answers(self.url + ready_path):
             if not self.child.running:
                 await self.child.wait()
@@ -55,7 +61,7 @@ class BareEngine(Server):
     """llama-server with the sizes that kvmesh gives it, and otherwise its defaults, the RAM cache included."""
 
     def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
+        super().__init__(setup.client)
         self._setup = setup
 
     async def run(
@@ -80,6 +86,8 @@ class BareEngine(Server):
 class System:
     name: str
     url: str
+    # Where it keeps state on disk, if it does.
+    folder: Path | None = None
 
     def __init__(self, setup: Setup) -> None:
         self.setup = setup
@@ -101,34 +109,35 @@ class System:
 
     async def ask(self, wave: Sequence[Messages], max_tokens: int) -> list[Reply]:
         """Sends the requests all at once."""
-        return await asyncio.gather(*(self.setup.client.chat(self.url, messages, max_tokens) for messages in wave))
+        return await asyncio.gather(*(self.setup.client.attempt(self.url, messages, max_tokens) for messages in wave))
 
 
 class Mesh(System):
     name = "kvmesh"
+    folder: Path
 
     def __init__(self, setup: Setup) -> None:
         super().__init__(setup)
-        self.servers = [Server(setup)]
-        self.url, self.data_dir = self.servers[0].url, setup.folder / "kvmesh"
+        self.servers = [Server(setup.client)]
+        self.url, self.folder = self.servers[0].url, setup.folder / "kvmesh"
 
     async def start(self, ram_cache: int | None = None) -> None:
-        launch, server = self.setup.launch, self.servers[0]
+        launch = self.setup.launch
         options = {
             "model": launch.model,
             "llama-server": launch.program,
-            "redis-server": self.setup.redis_server,
             "workers": self.setup.engines,
             "slots": launch.slots,
             "ctx": launch.context,
             "threads": launch.threads,
-            "port": server.port,
-            "grpc-port": check_port(LOOPBACK, 0),
-            "data-dir": self.data_dir,
             "staging-size": ram_cache,
         }
-        flags = [f"--{name}={value}" for name, value in options.items() if value is not None]
-        await server.start([sys.executable, "-P", "-m", "kvmesh_cli", "up", *flags, "--", *launch.user.words])
+        await self._up(options, *launch.user.words)
+
+    async def _up(self, options: Mapping[str, object], *engine_flags: str) -> None:
+        server, self.grpc_port = self.servers[0], check_port(LOOPBACK, 0)
+        own = {"redis-server": self.setup.redis_server, "port": server.port, "grpc-port": self.grpc_port}
+        await server.start([*kvmesh("up", {**options, **own, "data-dir": self.folder}), "--", *engine_flags])
 
     async def workers(self) -> list[Any]:
         return list((await self.setup.client.call(f"{self.url}/admin/workers"))["workers"])
@@ -142,11 +151,29 @@ class Mesh(System):
     async def put_back(self, engine: int) -> None:
         await self.order(engine, "resume")
 
-    def last_phases(self) -> dict[str, float]:
-        """The seconds by phase that a worker logged for the last request."""
-        child = self.servers[0].child
-        lines = [line for line in child.last_output().splitlines() if '"event": "served"' in line] if child else []
-        return dict(msgspec.json.decode(lines[-1])["seconds"])
+    async def settle(self) -> None:
+        """Lets kvmesh finish saving and storing, which would otherwise slow the next measurement down."""
+        while any(worker["unsaved_tokens"] for worker in await self.workers()):
+            await asyncio.sleep(0.1)
+        await self.setup.client.call(f"{self.url}/admin/cache")
+        await asyncio.sleep(0.3)
+
+    async def last_phases(self) -> dict[str, float]:
+        (record,) = (await self.setup.client.call(f"{self.url}/admin/requests?limit=1"))["requests"]
+        return dict(record["seconds"])
+
+
+class AttachedMesh(Mesh):
+    """kvmesh in front of a llama-server like the one that it is compared with."""
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        self._engine = BareEngine(setup)
+        self.servers.append(self._engine)
+
+    async def start(self, ram_cache: int | None = None) -> None:
+        await self._engine.run(ram_cache)
+        await self._up({"attach": self._engine.url, "slot-dir": self.setup.scratch})
 
 
 class Bare(System):
@@ -173,60 +200,4 @@ class Bare(System):
     async def ask(self, wave: Sequence[Messages], max_tokens: int) -> list[Reply]:
         homes = [self._homes.setdefault(str(messages[:2]), len(self._homes)) for messages in wave]
         urls = [self.in_service[home % len(self.in_service)].url for home in homes]
-        return await asyncio.gather(*map(self.setup.client.chat, urls, wave, [max_tokens] * len(wave)))
-
-
-class SglangRouter(Bare):
-    name = "sglang-router"
-    ask = System.ask
-
-    def __init__(self, setup: Setup, program: Path) -> None:
-        super().__init__(setup)
-        self._program, self._router = program, Server(setup)
-        self.servers, self.url = [self._router, *self.engines], self._router.url
-
-    async def start(self, ram_cache: int | None = None) -> None:
-        await super().start(ram_cache)
-        metrics = ("--prometheus-host", LOOPBACK, "--prometheus-port", check_port(LOOPBACK, 0))
-        # Its default threshold, 64 requests, would never move one between engines with a few slots.
-        policy = ("--policy", "cache_aware", "--balance-abs-threshold", 1, "--log-level", "warn")
-        command = [self._program, "launch", "--host", LOOPBACK, "--port", self._router.port, *metrics, *policy]
-        await self._router.start([*command, "--worker-urls", *(engine.url for engine in self.engines)])
-        await self._settle()
-
-    async def _workers(self) -> dict[str, str]:
-        workers = (await self.setup.client.call(f"{self.url}/workers"))["workers"]
-        return {worker["url"]: worker["id"] for worker in workers if worker["is_healthy"]}
-
-    async def _settle(self) -> None:
-        async with asyncio.timeout(120):
-            while (await self._workers()).keys() != {engine.url for engine in self.in_service}:
-                await asyncio.sleep(0.1)
-
-    async def take_out(self, engine: int) -> None:
-        await super().take_out(engine)
-        worker = quote((await self._workers())[self.engines[engine].url], safe="")
-        await self.setup.client.call(f"{self.url}/workers/{worker}", method="DELETE")
-        await self._settle()
-
-    async def put_back(self, engine: int) -> None:
-        await super().put_back(engine)
-        await self.setup.client.call(f"{self.url}/workers", {"url": self.engines[engine].url})
-        await self._settle()
-
-
-class Hearth(System):
-    """It fronts one engine with one slot."""
-
-    name = "hearth-llm"
-
-    def __init__(self, setup: Setup, program: Path) -> None:
-        super().__init__(setup)
-        self._program, self._proxy, self._engine = program, Server(setup), BareEngine(setup)
-        self.servers, self.url = [self._proxy, self._engine], self._proxy.url
-
-    async def start(self, ram_cache: int | None = None) -> None:
-        (folder := self.setup.folder / "hearth").mkdir(exist_ok=True)
-        await self._engine.run(ram_cache, slots=1, slot_dir=folder)
-        place = ("--host", LOOPBACK, "--port", self._proxy.port, "--cache-dir", folder)
-        await self._proxy.start([self._program, "serve", "--upstream", self._engine.url, *place])
+        return await asyncio.gather(*map(self.setup.client.attempt, urls, wave, [max_tokens] * len(wave)))

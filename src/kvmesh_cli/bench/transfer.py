@@ -51,7 +51,7 @@ async def _socket_rate(size: int, file: Path | None = None) -> float:
 
 async def _move(mesh: Mesh, tokens: Tokens) -> tuple[float, float]:
     """Has the second worker fetch the first one's state, and returns when that began and ended."""
-    trust = Trust(read_secret(mesh.data_dir / "token"))
+    trust = Trust(read_secret(mesh.folder / "token"))
     addresses, metadata = [worker["address"] for worker in await mesh.workers()], rpc.call_metadata(trust)
     async with rpc.open_channel(addresses[0], trust) as first, rpc.open_channel(addresses[1], trust) as second:
         status = await anext(aiter(WorkerStub(first).Watch(pb.WatchRequest(), metadata=metadata)))
@@ -72,7 +72,7 @@ async def measure(mesh: Mesh, prose: Prose, tokens: Tokens, runs: int) -> list[R
     await mesh.take_out(1)
     await client.call(f"{mesh.url}/v1/completions", {"prompt": tokens.ids(), "max_tokens": 1})
     receiver = (await mesh.workers())[1]["id"]
-    store = next(file.parent for file in mesh.data_dir.glob("workers/*/id") if read_secret(file) == receiver)
+    store = next(file.parent for file in mesh.folder.glob("workers/*/id") if read_secret(file) == receiver)
     rates, plain, filed, during, before = [], [], [], [], []
     for run in range(2 * runs):
         await mesh.stop()

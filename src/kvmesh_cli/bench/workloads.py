@@ -1,10 +1,13 @@
 """A seeded mix of workloads, which each system runs from an empty cache."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from statistics import mean
 
+import numpy as np
+
 from kvmesh_cli.bench.client import Messages, Prose, Reply
+from kvmesh_cli.bench.peers import Endpoint
 from kvmesh_cli.bench.report import Row, progress
 from kvmesh_cli.bench.systems import System
 
@@ -12,51 +15,72 @@ _REPLY_TOKENS = 32
 _WHOLE_MIX = "the whole mix"
 
 
-async def run_mix(system: System, prose: Prose, tokens: int, token_bytes: int) -> dict[str, list[Reply]]:
+class Mix:
     """`tokens` is the length of a shared prefix; an agent's first message is a quarter of it, a later one an eighth."""
-    results: defaultdict[str, list[Reply]] = defaultdict(list)
-    engines = system.setup.engines
-    slots = engines * system.setup.launch.slots
-    shared = prose.message("system", tokens)
-    agents: list[Messages] = [[shared] for _ in range(2 * slots)]
 
-    async def turns(workload: str, chats: Sequence[Messages], together: int = 1) -> None:
-        progress(f"{system.name}: {workload}")
+    def __init__(self, system: System | Endpoint, prose: Prose, tokens: int, slots: int) -> None:
+        self.replies: defaultdict[str, list[Reply]] = defaultdict(list)
+        self._system, self._prose, self._tokens, self._slots = system, prose, tokens, slots
+        shared = prose.message("system", tokens)
+        self._agents: list[Messages] = [[shared] for _ in range(2 * slots)]
+
+    async def _turns(self, workload: str, chats: Sequence[Messages], together: int = 1) -> None:
+        progress(f"{self._system.name}: {workload}")
         for chat in chats:
-            chat.append(prose.message("user", tokens // (4 if len(chat) == 1 else 8)))
+            chat.append(self._prose.message("user", self._tokens // (4 if len(chat) == 1 else 8)))
         for first in range(0, len(chats), together):
             wave = chats[first : first + together]
-            for chat, reply in zip(wave, await system.ask(wave, _REPLY_TOKENS), strict=True):
+            for chat, reply in zip(wave, await self._system.ask(wave, _REPLY_TOKENS), strict=True):
                 chat.append(reply.as_message())
-                results[workload].append(reply)
-                results[_WHOLE_MIX].append(reply)
+                self.replies[workload].append(reply)
 
-    for _ in range(2):
-        await turns("agents in turn", agents)
-    await turns("agents all at once", agents, together=slots)
-    document = prose.message("system", tokens)
-    await turns("sub-agents fan out", [[document] for _ in range(slots)], together=slots)
-    await turns("one-off prompts", [[] for _ in range(slots)])
-    for engine in range(engines if engines > 1 else 0):
-        await system.take_out(engine)
-        # Half of the agents, wherever they were.
-        await turns("a worker is out", agents[engine * slots // engines * 2 :][: 2 * slots // engines])
-        await system.put_back(engine)
-    await system.stop()
-    # Memory for about one idle conversation an engine stands for a fleet with more of them than its memory holds.
-    await system.start(ram_cache=max(1 << 20, int(2.5 * tokens * token_bytes)))
-    await turns("after a restart", agents)
-    await turns("past the RAM cache", agents)
-    results[_WHOLE_MIX] = results.pop(_WHOLE_MIX)
-    return results
+    async def undisturbed(self) -> None:
+        for _ in range(2):
+            await self._turns("agents in turn", self._agents)
+        await self._turns("agents all at once", self._agents, together=self._slots)
+        document = self._prose.message("system", self._tokens)
+        await self._turns("sub-agents fan out", [[document] for _ in range(self._slots)], together=self._slots)
+        await self._turns("one-off prompts", [[] for _ in range(self._slots)])
+
+    async def disturbed(self, system: System, token_bytes: int) -> None:
+        engines = system.setup.engines
+        share = len(self._agents) // engines
+        for engine in range(engines if engines > 1 else 0):
+            await system.take_out(engine)
+            await self._turns("a worker is out", self._agents[engine * share :][:share])
+            await system.put_back(engine)
+        await system.stop()
+        # Memory for about one idle conversation an engine stands for a fleet with more of them than its memory holds.
+        await system.start(ram_cache=max(1 << 20, int(2.5 * self._tokens * token_bytes)))
+        await self._turns("after a restart", self._agents)
+        await self._turns("past the RAM cache", self._agents)
 
 
-def compare(results: dict[str, dict[str, list[Reply]]]) -> list[Row]:
-    """`results` are by system, kvmesh first."""
+def _speed(replies: Sequence[Reply]) -> float:
+    seconds = sum(reply.arrivals[-1] - reply.arrivals[0] for reply in replies)
+    return sum(reply.generated - 1 for reply in replies) / seconds if seconds else 0
+
+
+_MEASURES: Mapping[tuple[str, str], Callable[[Sequence[Reply]], float]] = {
+    ("mean first token", "s"): lambda replies: mean(reply.first_token_seconds for reply in replies),
+    ("p90 first token", "s"): lambda replies: np.percentile([r.first_token_seconds for r in replies], 90).item(),
+    ("a stream", "tokens/s"): _speed,
+    ("computed", "tokens"): lambda replies: sum(reply.computed for reply in replies),
+}
+
+
+def compare(mixes: Mapping[str, Mix]) -> list[Row]:
+    """`mixes` are by system, kvmesh first."""
+    everything = {name: [r for replies in mix.replies.values() for r in replies] for name, mix in mixes.items()}
+    workloads = {
+        workload: {name: mix.replies[workload] for name, mix in mixes.items()}
+        for workload in next(iter(mixes.values())).replies
+    }
     rows = []
-    for workload in next(iter(results.values())):
-        replies = {name: by_workload[workload] for name, by_workload in results.items()}
-        seconds = {name: mean(reply.first_token_seconds for reply in each) for name, each in replies.items()}
-        computed = {name: float(sum(reply.computed for reply in each)) for name, each in replies.items()}
-        rows += [Row(f"{workload}: mean first token", "s", seconds), Row(f"{workload}: computed", "tokens", computed)]
-    return rows
+    for (measure, unit), figure in _MEASURES.items():
+        for workload, by_system in {**workloads, _WHOLE_MIX: everything}.items():
+            answered = {name: [reply for reply in replies if reply.arrivals] for name, replies in by_system.items()}
+            if values := {name: figure(replies) for name, replies in answered.items() if replies}:
+                rows.append(Row(f"{workload}: {measure}", unit, values))
+    failures = {name: float(sum(not reply.arrivals for reply in replies)) for name, replies in everything.items()}
+    return [*rows, Row(f"{_WHOLE_MIX}: failures", "requests", failures)]
