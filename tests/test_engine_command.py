@@ -62,11 +62,14 @@ def engine(*options):
 
 
 def peak_rss(model, *options):
-    """After a request, and less its KV."""
+    """After prompts of many lengths and a reply, less their KV."""
     with engine("--model", str(model), *options) as process:
-        print(f"REQUEST|a|{','.join(map(str, prompt(64)))}|4|0|0|\nSTATS", file=process.stdin, flush=True)
-        lines = [process.stdout.readline().split(maxsplit=1) for _ in range(8)]
-        assert [line[0] for line in lines] == ["[engine]", "READY", *["TOKEN"] * 4, "DONE", "STATS"]
+        for length in range(2, 18):
+            print(f"REQUEST|a|{','.join(map(str, prompt(length)))}|0|0|0|", file=process.stdin)
+        print("REQUEST|a|5|4|0|0|\nSTATS", file=process.stdin, flush=True)
+        wanted = ["[engine]", "READY", *["DONE"] * 16, *["TOKEN"] * 4, "DONE", "STATS"]
+        lines = [process.stdout.readline().split(maxsplit=1) for _ in wanted]
+        assert [line[0] for line in lines] == wanted
         peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
     return int(peak[1]) * 1024 - json.loads(lines[-1][1])["kv_cache"]["bytes"]
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from engine_tools import BUDGET, close, decoder, expected, follows_transformers, prompt, torch, transformers
 from kvmesh.errors import SetupError
 from kvmesh_cli.provision.safetensors_model import resolve
-from kvmesh_engine import StreamConfig, linear, residency
+from kvmesh_engine import StreamConfig, layer, linear, residency
 from kvmesh_engine.decoder import BATCH_TOKENS, Decoder
 from kvmesh_engine.sampling import Sampling, sample
 from kvmesh_engine.statistics import RECENT_LAYERS, Statistics
@@ -58,15 +58,16 @@ def test_a_long_prompt_loads_each_layer_once(kind):
 
 
 @pytest.mark.parametrize("cpu_has_it", [True, False])
-@pytest.mark.parametrize(("dtype", "within"), [(torch.bfloat16, 0.3), (torch.float16, 0.04)])
+@pytest.mark.parametrize(("dtype", "within"), [(torch.bfloat16, 0.06), (torch.float16, 0.008)])
 def test_narrow_types_differ_only_by_rounding(dtype, within, cpu_has_it, monkeypatch):
     if not cpu_has_it:
-        monkeypatch.setattr(linear, "_onednn_has", lambda _: False)
+        for module in (layer, linear):
+            monkeypatch.setattr(module, "is_native", lambda _: False)
     model, tokens = decoder("qwen2", dtype, mode="layer"), prompt(40)
     kv, wanted = model.new_kv(), expected(tokens, "qwen2").log_softmax(-1)
     for stop in (39, 40):
         got = model.forward(kv, tokens[kv.length : stop], logits=True).log_softmax(-1)
-        assert close(got.exp() @ (got - wanted[stop - 1]).abs(), 0, within / 5)
+        assert got.exp() @ (got - wanted[stop - 1]).abs() < within
 
 
 def variant(tmp_path, **changes):

@@ -8,8 +8,8 @@ from transformers import CONFIG_MAPPING, PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from kvmesh.errors import SetupError
+from kvmesh_engine.families import family_of
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3")
 DEFAULT_CONTEXT = 8192
 
 
@@ -60,11 +60,8 @@ def read_architecture(folder: Path, context: int | None) -> tuple[Architecture, 
 
 
 def _read(given: dict[str, object], context: int | None) -> tuple[Architecture, int]:
-    if (family := given.get("model_type")) not in FAMILIES:
-        raise SetupError(f"its model_type is {family!r}, and this engine runs {', '.join(FAMILIES)}")
-    if given.get("quantization_config"):
-        raise SetupError("it is quantized (as by ExLlamaV2, GPTQ or AWQ), and this engine needs plain weights")
-    config = CONFIG_MAPPING[str(family)].from_dict(given)
+    family = family_of(given)
+    config = CONFIG_MAPPING[family].from_dict(given)
     if config.hidden_act != "silu":
         raise SetupError(f"its activation is {config.hidden_act}, and this engine has only silu")
     settings = config.to_dict()
@@ -85,7 +82,7 @@ def _read(given: dict[str, object], context: int | None) -> tuple[Architecture, 
     if family == "qwen2":
         biased = ["self_attn.q", "self_attn.k", "self_attn.v"]
     architecture = Architecture(
-        family=config.model_type,
+        family=family,
         vocabulary=config.vocab_size,
         width=config.hidden_size,
         feed_forward=config.intermediate_size,

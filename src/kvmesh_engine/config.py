@@ -14,8 +14,7 @@ from kvmesh.sizes import read_size
 DISK = "disk"
 Mode = Literal["auto", "layer", "full"]
 
-# The options of `kvmesh engine` that have another name.
-_VARIABLES = {"max_seq_len": "KVMESH_CTX", "enabled": "KVMESH_STREAMING"}
+
 _SWITCHES = {"yes": "true", "on": "true", "no": "false", "off": "false"}
 
 
@@ -62,16 +61,16 @@ class StreamConfig:
 
     @classmethod
     def from_env(cls, environment: Mapping[str, str] = os.environ) -> Self:
-        """Each field from KVMESH_<NAME>, or from the variable of the engine's option."""
+        """Each field from KVMESH_<NAME>."""
         given = {}
         for field in fields(cls):
-            for variable in (_VARIABLES.get(field.name, ""), f"KVMESH_{field.name.upper()}"):
-                if text := environment.get(variable, "").strip().lower():
-                    try:
-                        value = _SWITCHES.get(text, text) if field.type is bool else text
-                        given[field.name] = msgspec.convert(value, field.type, strict=False)
-                    except msgspec.ValidationError as error:
-                        raise SetupError(f"{variable} cannot be {text!r}: {error}") from None
+            variable = f"KVMESH_{field.name.upper()}"
+            if text := environment.get(variable, "").strip().lower():
+                try:
+                    value = _SWITCHES.get(text, text) if field.type is bool else text
+                    given[field.name] = msgspec.convert(value, field.type, strict=False)
+                except msgspec.ValidationError as error:
+                    raise SetupError(f"{variable} cannot be {text!r}: {error}") from None
         return cls(**given)
 
 

@@ -14,7 +14,7 @@ from kvmesh_engine.blocks import Block, Stored, Weights, map_safetensors
 from kvmesh_engine.config import DISK, StreamConfig
 from kvmesh_engine.kv import KvCache, KvShape
 from kvmesh_engine.layer import Batch, rms_norm, run_layer
-from kvmesh_engine.linear import linear, own_choice_of_kernels
+from kvmesh_engine.linear import limit_kernel_caches, linear, own_choice_of_kernels
 from kvmesh_engine.runner import Runner
 from kvmesh_engine.statistics import Statistics
 
@@ -32,6 +32,7 @@ class Decoder:
         dtype: torch.dtype | None = None,
         host_memory: int | None = None,
     ) -> None:
+        limit_kernel_caches()
         if config.verify_devices:
             devices.verify(config)
         self.model, context = read_architecture(folder, config.max_seq_len)

@@ -12,7 +12,7 @@ from torch.nn import functional
 from kvmesh_engine.architecture import Architecture
 from kvmesh_engine.blocks import Weights
 from kvmesh_engine.kv import KvCache
-from kvmesh_engine.linear import linear
+from kvmesh_engine.linear import is_native, linear
 
 
 @dataclass(frozen=True)
@@ -48,6 +48,8 @@ def _rotated(x: Tensor, model: Architecture, weights: Weights, name: str, cos: T
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int | None) -> Tensor:
     """The queries belong to the last of the keys."""
+    if queries.is_cpu and queries.dtype != torch.float32 and not is_native(queries.dtype):
+        return _attend(queries.float(), keys.float(), values.float(), window).to(queries.dtype)
     count, (seen, kv_heads, head_size) = queries.shape[0], keys.shape
     keys, values = keys[None].transpose(1, 2), values[None].transpose(1, 2)
     if count == 1:

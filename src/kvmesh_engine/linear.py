@@ -1,5 +1,6 @@
 """Matrix products, by the fastest of torch's kernels for the type and the number of tokens."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -14,12 +15,19 @@ _WIDENED_ELEMENTS = 1 << 19
 
 
 @cache
-def _onednn_has(dtype: torch.dtype) -> bool:
+def is_native(dtype: torch.dtype) -> bool:
+    """Whether oneDNN has kernels for the type on this CPU."""
     if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
         return False
     if dtype == torch.float16:
         return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
     return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def limit_kernel_caches() -> None:
+    """Before the first product. Each new batch size compiles megabytes of kernels, and 1024 would be kept."""
+    for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(variable, "24")
 
 
 @contextmanager
@@ -33,7 +41,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     tokens, narrow = x.shape[0], x.dtype != torch.float32
     if not x.is_cpu or (narrow and tokens == 1):
         return functional.linear(x, weight, bias)
-    if _onednn_has(x.dtype):
+    if is_native(x.dtype):
         product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
         return product
     if not narrow or tokens < _WIDEN_FROM:

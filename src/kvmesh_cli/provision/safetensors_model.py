@@ -5,6 +5,7 @@ from pathlib import Path
 
 from kvmesh.errors import SetupError
 from kvmesh_cli.provision import checkpoint, models
+from kvmesh_engine.families import family_of
 
 
 def resolve(spec: str | None) -> tuple[Path, list[Path]]:
@@ -37,6 +38,8 @@ def _check(spec: str, files: list[str]) -> None:
 
 def _weight_files(spec: str, folder: Path) -> list[str]:
     try:
+        # Before gigabytes are downloaded for nothing.
+        family_of(checkpoint.read_json(folder / checkpoint.CONFIG, dict[str, object]))
         return checkpoint.weight_files(folder)
     except SetupError as error:
-        raise SetupError(f"cannot read the model {spec}: {error}") from error
+        raise SetupError(f"cannot run the model {spec}: {error}") from error
