@@ -121,3 +121,12 @@ def test_any_model_with_layers_can_be_wrapped():
     assert (got.requires_grad, streamer.stats()["layers_routed"]) == (False, 3)
     with pytest.raises(SetupError, match=r"no modules named layers\.N"):
         Streamer(torch.nn.Linear(2, 2)).attach()
+
+
+@pytest.mark.parametrize("weights_device", [None, "disk"])
+def test_a_model_that_streamed_in_inference_mode_can_still_be_trained(weights_device):
+    model = loaded().requires_grad_(True)
+    with torch.inference_mode():
+        assert close(Streamer(model, weights_device=weights_device, mode="layer")(IDS).logits[0], expected(prompt(30)))
+    model(IDS, labels=IDS).loss.backward()
+    assert all(parameter.grad is not None for parameter in model.parameters())

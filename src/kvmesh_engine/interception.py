@@ -77,18 +77,21 @@ def _units(module: nn.Module, path: str) -> Iterator[tuple[nn.Module, int | None
 def _stored(parameters: list[nn.Parameter], weights_device: str | None) -> Iterator[dict[int, Stored]]:
     """Keeps the parameters on the weights device meanwhile. They are found by their `id`."""
     origins = [parameter.device for parameter in parameters]
-    spilled = _spill(parameters) if weights_device == DISK else {}
     stored = {}
     try:
-        for parameter in parameters:
-            device = parameter.device if weights_device in (None, DISK) else weights_device
-            stored[id(parameter)] = spilled.get(str(id(parameter))) or Stored(parameter.data.to(device))
-            parameter.data = stored[id(parameter)].tensor
+        # A copy made in the caller's inference mode could never be trained again.
+        with torch.inference_mode(False):
+            spilled = _spill(parameters) if weights_device == DISK else {}
+            for parameter in parameters:
+                device = parameter.device if weights_device in (None, DISK) else weights_device
+                stored[id(parameter)] = spilled.get(str(id(parameter))) or Stored(parameter.data.to(device))
+                parameter.data = stored[id(parameter)].tensor
         yield stored
     finally:
-        for parameter, origin in zip(parameters, origins, strict=True):
-            if id(parameter) in stored:
-                parameter.data = stored[id(parameter)].copy_to(origin, None)
+        with torch.inference_mode(False):
+            for parameter, origin in zip(parameters, origins, strict=True):
+                if id(parameter) in stored:
+                    parameter.data = stored[id(parameter)].copy_to(origin, None)
 
 
 def _spill(parameters: list[nn.Parameter]) -> dict[str, Stored]:
