@@ -1,4 +1,4 @@
-"""Tests run real Redis and real llama-server: conda-forge's b9222, or the one that KVMESH_LLAMA_SERVER names."""
+"""The fixtures that tests share."""
 
 import os
 from contextlib import contextmanager
@@ -11,10 +11,10 @@ pytest.register_assert_rewrite("harness")
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, suppress_health_check=HealthCheck)
 settings.load_profile("seeded")
 
+from harness import programs  # noqa: E402
 from harness.conversations import Ledger  # noqa: E402
 from harness.fleet import Fleet  # noqa: E402
 from harness.processes import BareEngine, Redis, Up  # noqa: E402
-from kvmesh_cli.provision import programs  # noqa: E402
 from tiny_models import tiny_model  # noqa: E402
 
 
@@ -25,13 +25,12 @@ def pytest_configure():
 
 @pytest.fixture(scope="session")
 def engine():
-    given = os.environ.get("KVMESH_LLAMA_SERVER")
-    return programs.llama_server(given) if given else programs.install("llama-server", "llama.cpp 9222 cpu*")
+    return programs.llama_server()
 
 
 @pytest.fixture(scope="session")
 def redis_program():
-    return programs.redis_server(os.environ.get("KVMESH_REDIS_SERVER"))
+    return programs.redis_server()
 
 
 @pytest.fixture(scope="session")

@@ -24,9 +24,24 @@ def test_first_tokens_are_timed_beside_the_bare_engine(bench):
     assert all(value > 0 for values in rows.values() for value in values.values())
 
 
-def test_on_the_mix_kvmesh_computes_no_more_than_the_limit(bench):
-    tokens = bench(suite="mix", tokens=600)["the whole mix: computed"]
+def test_on_the_mix_kvmesh_computes_no_more_than_the_limit(bench, tmp_path):
+    rows = bench(suite="mix", tokens=600, plot=tmp_path / "mix.svg")
+    tokens, disk = rows["the whole mix: computed"], rows["stored, beside"]
+    assert set(rows["the whole mix: failures"].values()) == {0}
+    assert disk["its unique rows"] <= disk["kvmesh"] <= 1.25 * disk["its unique rows"] < disk["a snapshot a turn"] / 2
+    assert "after a restart" in (tmp_path / "mix.svg").read_text()
     assert tokens["kvmesh"] <= 1.05 * tokens["the limit"] < tokens["llama-server"] / 1.5
+
+
+def test_any_endpoint_can_be_driven(bare):
+    command = [*KVMESH, "bench", "--json", "--endpoint", f"{bare.url}/v1/", "--tokens=100", "--workers=1", "--slots=1"]
+    rows = {row["measure"]: row["values"][bare.url] for row in json.loads(subprocess.check_output(command))["rows"]}
+    assert rows["the whole mix: failures"] == 0 < rows["the whole mix: computed"]
+    assert rows["the whole mix: p90 first token"] > 0
+
+
+def test_streams_are_timed_through_a_router(bench):
+    assert bench(suite="streams", streams=5)["5 streams: slowest"]["kvmesh"] > 0
 
 
 @pytest.mark.parametrize("suite", ["transfer", "lookup"])

@@ -22,12 +22,14 @@ class Suite(StrEnum):
     LOOKUP = "lookup"
     STREAMS = "streams"
     FEATURES = "features"
+    OFFLOAD = "offload"
 
 
 _SUITES = (
     "engine: first token and streaming beside bare llama-server. attach: the same with --attach. "
     "mix: agent workloads beside the limit and peers. transfer: state between two workers. lookup: the index. "
-    "streams: one router under load. features: every dialect, query and command."
+    "streams: one router under load. features: every dialect, query and command. "
+    "offload: `kvmesh engine` beside Accelerate."
 )
 
 
@@ -44,6 +46,10 @@ def bench(
     slots: Annotated[int, option("slots", "Slots an engine.", min=1)] = 2,
     threads: o.Threads = None,
     streams: Annotated[int, option("streams", "Streams through the router.", min=1)] = 200,
+    memory_budget: Annotated[
+        int | None,
+        option("memory-budget", "For offload.", parser=o.parse_size, metavar="SIZE", show_default="a third"),
+    ] = None,
     runs: Annotated[int, option("runs", "Samples of each measure, of which the median counts.", min=1)] = 5,
     seed: Annotated[int, option("seed", "Picks the text.")] = 1,
     sglang_router: Annotated[Path | None, o.path_option("sglang-router", "That program, to run it in the mix.")] = None,
@@ -79,6 +85,10 @@ def bench(
     tokens = tokens or (1024 if suite == Suite.MIX else 4096)
     if endpoint:
         rows = uvloop.run(run.endpoint(endpoint, endpoint_key, model, tokens, workers * slots, seed))
+    elif suite == Suite.OFFLOAD:
+        from kvmesh_cli.bench import offload
+
+        rows = offload.measure(model or "", memory_budget, runs, threads)
     elif suite in (Suite.LOOKUP, Suite.STREAMS):
         redis_server = programs.redis_server(None)
         with scratch_folder() as folder:

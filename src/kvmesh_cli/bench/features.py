@@ -74,8 +74,9 @@ class Features:
                 parent = namespace
             chunk = Chunk(namespace, parent, start, Tokens(os.urandom(CHUNK_TOKENS * TOKEN_BYTES)), 0, 0)
             writer, parent = ChunkWriter(folder, chunk), chunk.name
-            writer.write_payload([])
-            writer.commit()
+            with writer.drafting():
+                writer.write_payload([])
+                writer.commit()
 
     async def run(self, tokens: int) -> list[Row]:
         mesh, alone = self._mesh, ""
