@@ -8,6 +8,8 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+import psutil
+
 from kvmesh.errors import SetupError
 
 # The shell leaves a watcher in the child's process group and then becomes the child. The watcher blocks on a pipe
@@ -15,7 +17,10 @@ from kvmesh.errors import SetupError
 _WATCHER = """trap '' TERM; read _; kill -TERM 0; i=0
 while [ $i -lt 20 ] && kill -0 "$1"; do sleep 0.1; i=$((i + 1)); done; kill -KILL 0"""
 _TETHER = 'exec 3<&0 </dev/null; /bin/sh -c "$1" tether $$ <&3 >/dev/null 2>&1 & shift; exec "$@" 3<&-'
+# The same for a child that keeps its input. The shell's own redirections reach only descriptors below 10.
+_TALKING_TETHER = '/bin/sh -c "$1" tether $$ </dev/fd/{} >/dev/null 2>&1 & shift; exec "$@"'
 _LOG_LINES = 20
+_LONGEST_LINE = 1 << 20
 
 
 class Child:
@@ -27,16 +32,21 @@ class Child:
 
     @classmethod
     async def start(
-        cls, command: Sequence[str], *, env: Mapping[str, str] | None = None, capture: bool = False
+        cls, command: Sequence[str], *, env: Mapping[str, str] | None = None, capture: bool = False, talk: bool = False
     ) -> "Child":
-        """With `capture` the output is kept for `last_output`; otherwise it goes where the parent's does."""
+        """With `capture` the output is kept for `last_output`; otherwise it goes where the parent's does.
+
+        With `talk`, only stderr is kept, and stdin and stdout serve `write` and `read_line`.
+        """
         watched, lifeline = os.pipe()
         try:
             process = await asyncio.create_subprocess_exec(
-                *("/bin/sh", "-c", _TETHER, "kvmesh", _WATCHER, *command),
-                stdin=watched,
-                stdout=subprocess.PIPE if capture else None,
-                stderr=subprocess.STDOUT if capture else None,
+                *("/bin/sh", "-c", _TALKING_TETHER.format(watched) if talk else _TETHER, "kvmesh", _WATCHER, *command),
+                stdin=subprocess.PIPE if talk else watched,
+                stdout=subprocess.PIPE if capture or talk else None,
+                stderr=subprocess.PIPE if talk else subprocess.STDOUT if capture else None,
+                pass_fds=[watched] if talk else [],
+                limit=_LONGEST_LINE,
                 env=env,
                 start_new_session=True,
             )
@@ -58,11 +68,32 @@ class Child:
             await reading
 
     async def _read_output(self) -> None:
-        unfinished = b""
-        while self._process.stdout and (data := await self._process.stdout.read(1 << 16)):
+        unfinished, output = b"", self._process.stderr or self._process.stdout
+        while output and (data := await output.read(1 << 16)):
             *lines, unfinished = (unfinished[-4096:] + data).split(b"\n")
             self._lines.extend(line[:4096] for line in lines)
         self._lines.append(unfinished)
+
+    def note(self, line: bytes) -> None:
+        """Adds to `last_output`."""
+        self._lines.append(line[:4096].rstrip())
+
+    def write(self, data: bytes) -> None:
+        """Never waits. A child that has gone shows in `read_line`."""
+        if (pipe := self._process.stdin) and not pipe.is_closing():
+            pipe.write(data)
+
+    async def read_line(self) -> bytes:
+        """Empty at the end. Raises ValueError for a line that is too long."""
+        assert self._process.stdout
+        return await self._process.stdout.readline()
+
+    def cpu_seconds(self) -> float:
+        with suppress(psutil.Error):
+            process = psutil.Process(self.pid)
+            # The program that we started may be a script around the real one.
+            return sum(sum(each.cpu_times()[:2]) for each in (process, *process.children(recursive=True)))
+        return 0
 
     @property
     def running(self) -> bool:

@@ -12,15 +12,11 @@ import msgspec
 
 from kvmesh.errors import SetupError
 from kvmesh.rpc import check_port
-from kvmesh_cli.engine_setup import EngineOptions, prepare
+from kvmesh_cli.engine_setup import EngineOptions
 from kvmesh_worker.attach.remote import Front, Target, discover
-from kvmesh_worker.llama.flags import Launch
 
 T = TypeVar("T")
 _Count = Annotated[int, msgspec.Meta(gt=0)]
-
-# For saved files, if the slot folder is in memory.
-_STAGING_BYTES = 2 << 30
 
 
 class Backend(msgspec.Struct):
@@ -119,16 +115,6 @@ def targets(wanted: Attachment) -> list[Target]:
     if wanted.from_environment and not wanted.alias and len({target.model for target in found}) == 1:
         return [replace(target, alias="llama.cpp") for target in found]
     return found
-
-
-def engine_sources(
-    wanted: Attachment | None, engine: EngineOptions, workers: int
-) -> tuple[Sequence[Launch | Target], int]:
-    """The attached models or else a private engine, and the default for --staging-size."""
-    if wanted:
-        return targets(wanted), _STAGING_BYTES
-    launch, plan = prepare(engine, workers)
-    return [launch], plan.staging_bytes
 
 
 def spare_port(host: str, preferred: int) -> int:

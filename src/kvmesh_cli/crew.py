@@ -1,5 +1,6 @@
 """The workers that `kvmesh up` starts: each one's folder and options."""
 
+import shlex
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from urllib.parse import quote
@@ -8,6 +9,7 @@ from rich.filesize import decimal
 
 from kvmesh_worker.attach.remote import Front, Target
 from kvmesh_worker.llama.flags import Launch
+from kvmesh_worker.pipe.start import Program
 from kvmesh_worker.sizing.plan import Plan
 
 
@@ -35,6 +37,20 @@ def private(launch: Launch, plan: Plan, count: int) -> Crew:
         f"--threads {plan.threads} ({decimal(plan.kv_bytes)} of KV cache a worker)."
     )
     return Crew(launch.alias, summary, {str(number): options for number in range(count)}, launch.user.words)
+
+
+def piped(program: Program, count: int) -> Crew:
+    options = {
+        "engine-command": shlex.join(program.command),
+        "tokenizer": program.tokenizer,
+        "alias": program.alias,
+        "slots": program.slots,
+        "ctx": program.context,
+        "threads": program.threads,
+        "request-timeout": program.timeout,
+    }
+    summary = f"Starting {program.alias} on subprocess engines with --workers {count} --threads {program.threads}."
+    return Crew(program.alias, summary, {str(number): options for number in range(count)})
 
 
 def attached(targets: Sequence[Target]) -> Crew:

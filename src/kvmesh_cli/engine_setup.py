@@ -25,16 +25,19 @@ class EngineOptions:
     flags: list[str]
 
 
+def demonstration() -> str:
+    print(
+        f"No --model given, so this is a demonstration with {models.DEMO_MODEL}, a tiny model that answers poorly.",
+        file=sys.stderr,
+    )
+    return models.DEMO_MODEL
+
+
 def prepare(options: EngineOptions, workers: int) -> tuple[flags.Launch, Plan]:
     """May download and install, so call it before an event loop starts."""
     user = flags.UserFlags(options.flags, os.environ)
     wishes = read_wishes(options, user, workers)
-    if not options.model:
-        print(
-            f"No --model given, so this is a demonstration with {models.DEMO_MODEL}, a tiny model that answers poorly.",
-            file=sys.stderr,
-        )
-    model = models.resolve(options.model or models.DEMO_MODEL)
+    model = models.resolve(options.model or demonstration())
     sizes = plan_engine(model.path, user, wishes, read_machine())
     # With both given, as for the workers of `up`, there was no choice to explain.
     if not (wishes.slots and wishes.context):

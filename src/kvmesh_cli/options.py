@@ -74,7 +74,9 @@ Attach = Annotated[
 SlotDir = Annotated[Path | None, path_option("slot-dir", "The attached server's --slot-save-path.", "DIR")]
 RequestTimeout = Annotated[
     float | None,
-    option("request-timeout", "Seconds that an attached server may stay silent.", min=0.001, show_default="600"),
+    option(
+        "request-timeout", "Seconds that an attached server (600) or a subprocess engine may stay silent.", min=0.001
+    ),
 ]
 CacheSize = Annotated[
     int | None,
@@ -94,7 +96,7 @@ StagingSize = Annotated[
 ]
 EngineFlags = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[-- ENGINE_FLAGS...]", help="Passed to llama-server; also KVMESH_ENGINE_FLAGS."),
+    typer.Argument(metavar="[-- ENGINE_FLAGS...]", help="Passed to the engine; also KVMESH_ENGINE_FLAGS."),
 ]
 Host = Annotated[str, option("host", "The address to listen on.")]
 HttpPort = Annotated[int, port_option("port", "The HTTP port.")]

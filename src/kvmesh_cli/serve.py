@@ -1,9 +1,10 @@
 """The commands that run services. Each imports its service when it runs, so that the others start quickly."""
 
 import functools
+import inspect
 import os
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 import uvloop
@@ -13,33 +14,35 @@ from kvmesh.errors import SetupError
 from kvmesh.logs import configure_logs
 from kvmesh.trust import is_loopback, read_secret
 from kvmesh_cli import options as o
+from kvmesh_cli.option_groups import Access, Engines, grouped
 from kvmesh_cli.options import option
 
+if TYPE_CHECKING:
+    from kvmesh_router.access import Keys
 
+
+def _keys(access: Access, host: str) -> "Keys":
+    from kvmesh_router.access import Keys
+
+    keys = Keys.load(access.api_key or (), access.keys_file, access.admin_key)
+    keys.check_listen(host, allow_keyless=access.allow_keyless)
+    return keys
+
+
+@grouped
 def up(
-    engine_flags: o.EngineFlags = None,
-    model: o.Model = None,
-    alias: o.Alias = None,
-    attach: o.Attach = None,
-    slot_dir: o.SlotDir = None,
-    request_timeout: o.RequestTimeout = None,
+    engines: Engines,
+    access: Access,
     host: o.Host = o.LOOPBACK,
     port: Annotated[int | None, o.port_option("port", "The HTTP port.", show_default=str(o.HTTP_PORT))] = None,
     grpc_port: o.GrpcPort = None,
-    api_key: o.ApiKeys = None,
-    keys_file: o.KeysFile = None,
-    admin_key: o.AdminKey = None,
-    allow_keyless: o.AllowKeyless = False,
-    allowed_host: o.AllowedHosts = None,
-    cors_origin: o.CorsOrigins = None,
     tls_cert: Annotated[
         Path | None, o.path_option("tls-cert", "Serve clients over TLS, with this PEM certificate.")
     ] = None,
     tls_key: o.TlsKey = None,
-    workers: Annotated[int, option("workers", "Engines to run, each with its own store.", min=1)] = 1,
-    slots: o.Slots = None,
-    ctx: o.Context = None,
-    threads: o.Threads = None,
+    workers: Annotated[
+        int | None, option("workers", "Engines to run, each with its own store.", min=1, show_default="1")
+    ] = None,
     data_dir: Annotated[
         Path | None, o.path_option("data-dir", "Where the cache is kept.", "DIR", show_default="your data folder")
     ] = None,
@@ -49,7 +52,6 @@ def up(
     redis_server: Annotated[
         str | None, option("redis-server", "The program for a private Redis.", show_default="on PATH, or installed")
     ] = None,
-    llama_server: o.LlamaServer = None,
     fleet_host: Annotated[
         str | None, option("fleet-host", "Let other machines join, at this address of this one.")
     ] = None,
@@ -65,38 +67,34 @@ def up(
     """Run everything on this machine: Redis, the indexer, the workers and the router."""
     from kvmesh.folders import data_folder
     from kvmesh.rpc import check_port
-    from kvmesh_cli import crew, engine_setup
-    from kvmesh_cli.attach import attachment, spare_port, targets
+    from kvmesh_cli.attach import spare_port
+    from kvmesh_cli.engine_choice import Choice
     from kvmesh_cli.provision import programs
-    from kvmesh_cli.up import Door, UpSettings, run
-    from kvmesh_router.access import Keys
+    from kvmesh_cli.up import UpSettings, run
     from kvmesh_router.process import tls_context
 
     configure_logs("up", log_level)
-    engine = engine_setup.EngineOptions(model, alias, llama_server, slots, ctx, threads, o.engine_flags(engine_flags))
-    attached = attachment(attach, slot_dir, request_timeout, engine, os.environ)
-    if attached and workers > 1:
+    choice = Choice.of(engines, workers, os.environ)
+    if (attached := choice.attached) and choice.workers > 1:
         raise SetupError("each attached server gets one worker for each model: repeat --attach instead of --workers")
     port = port or (attached.port if attached else None) or o.HTTP_PORT
     grpc_port = o.grpc_port(port, grpc_port or (spare_port(host, port + 1) if attached else None))
     # The router would find these mistakes too, but only after the model has been fetched.
-    Keys.load(api_key or (), keys_file, admin_key).check_listen(host, allow_keyless=allow_keyless)
+    _keys(access, host)
     tls_context(tls := o.trust(None, None, tls_cert, tls_key, None))
-    door = Door(api_key or (), keys_file, admin_key, allow_keyless, allowed_host or (), cors_origin or (), tls)
     check_port(host, port, "--port")
     check_port(host, grpc_port, "--grpc-port")
     if fleet_host:
         o.check_reachable(fleet_host, "--fleet-host")
     with data_folder(data_dir or user_data_path("kvmesh")) as folder:
         settings = UpSettings(
-            crew=crew.attached(targets(attached))
-            if attached
-            else crew.private(*engine_setup.prepare(engine, workers), workers),
+            crew=choice.crew(),
             data_dir=folder,
             host=host,
             port=port,
             grpc_port=grpc_port,
-            door=door,
+            access=access,
+            tls=tls,
             fleet_host=fleet_host,
             indexer_port=indexer_port,
             redis=redis or programs.redis_server(redis_server),
@@ -110,7 +108,8 @@ def up(
         uvloop.run(run(settings))
 
 
-@functools.wraps(up)
+@grouped
+@functools.wraps(inspect.unwrap(up))
 def doctor(**options: Any) -> None:
     from kvmesh_cli.doctor.command import run
 
@@ -118,16 +117,12 @@ def doctor(**options: Any) -> None:
         raise typer.Exit(1)
 
 
+@grouped
 def router(
+    access: Access,
     host: o.Host = o.LOOPBACK,
     port: o.HttpPort = o.HTTP_PORT,
     grpc_port: o.GrpcPort = None,
-    api_key: o.ApiKeys = None,
-    keys_file: o.KeysFile = None,
-    admin_key: o.AdminKey = None,
-    allow_keyless: o.AllowKeyless = False,
-    allowed_host: o.AllowedHosts = None,
-    cors_origin: o.CorsOrigins = None,
     api_tls_cert: Annotated[
         Path | None, o.path_option("api-tls-cert", "The certificate that clients see.", show_default="--tls-cert")
     ] = None,
@@ -144,15 +139,13 @@ def router(
     log_level: o.LogLevel = o.Level.INFO,
 ) -> None:
     """Run a router: the HTTP and gRPC APIs in front of the workers."""
-    from kvmesh_router.access import Keys
     from kvmesh_router.origins import Origins
     from kvmesh_router.process import RouterSettings, run
 
     configure_logs("router", log_level)
     trust = o.trust(token, token_file, tls_cert, tls_key, tls_ca)
     trust.check_listen(host)
-    keys = Keys.load(api_key or (), keys_file, admin_key)
-    keys.check_listen(host, allow_keyless=allow_keyless)
+    keys = _keys(access, host)
     if bool(api_tls_cert) != bool(api_tls_key):
         raise SetupError("--api-tls-cert and --api-tls-key must be given together")
     settings = RouterSettings(
@@ -160,7 +153,7 @@ def router(
         port=port,
         grpc_port=o.grpc_port(port, grpc_port),
         keys=keys,
-        origins=Origins((host, *(allowed_host or ())), cors_origin or ()),
+        origins=Origins((host, *(access.allowed_host or ())), access.cors_origin or ()),
         tls=o.trust(None, None, api_tls_cert or tls_cert, api_tls_key or tls_key, None),
         indexer=indexer,
         trust=trust,
@@ -192,13 +185,9 @@ def indexer(
     uvloop.run(run(IndexerSettings(host, port, o.trust(token, token_file, tls_cert, tls_key, None), redis, password)))
 
 
+@grouped
 def worker(
-    engine_flags: o.EngineFlags = None,
-    model: o.Model = None,
-    alias: o.Alias = None,
-    attach: o.Attach = None,
-    slot_dir: o.SlotDir = None,
-    request_timeout: o.RequestTimeout = None,
+    engines: Engines,
     indexer: o.Indexer = o.INDEXER,
     advertise: Annotated[
         str | None,
@@ -211,15 +200,11 @@ def worker(
         int | None, o.port_option("port", "The gRPC port.", show_default="that of --advertise, else any")
     ] = None,
     workers: Annotated[int, option("workers", "Workers that share this machine, for the default sizes.", min=1)] = 1,
-    slots: o.Slots = None,
-    ctx: o.Context = None,
-    threads: o.Threads = None,
     data_dir: Annotated[
         Path | None, o.path_option("data-dir", "This worker's own folder.", "DIR", show_default="in your data folder")
     ] = None,
     cache_size: o.CacheSize = None,
     staging_size: o.StagingSize = None,
-    llama_server: o.LlamaServer = None,
     queue_limit: o.QueueLimit = o.QUEUE_LIMIT,
     queue_timeout: o.QueueTimeout = o.QUEUE_SECONDS,
     grace: o.Grace = o.GRACE_SECONDS,
@@ -230,9 +215,8 @@ def worker(
     tls_ca: o.TlsCa = None,
     log_level: o.LogLevel = o.Level.INFO,
 ) -> None:
-    """Run a worker: one llama-server with its chunk store."""
-    from kvmesh_cli.attach import attachment, engine_sources
-    from kvmesh_cli.engine_setup import EngineOptions
+    """Run a worker: one engine with its chunk store."""
+    from kvmesh_cli.engine_choice import Choice
     from kvmesh_worker.process import WorkerSettings, run
 
     configure_logs("worker", log_level)
@@ -242,10 +226,7 @@ def worker(
     everywhere = "::" if public_host.startswith("[") else "0.0.0.0"
     host = host or (public_host.strip("[]") if is_loopback(public_host) else everywhere)
     trust.check_listen(host)
-    engine = EngineOptions(model, alias, llama_server, slots, ctx, threads, o.engine_flags(engine_flags))
-    sources, planned_staging = engine_sources(
-        attachment(attach, slot_dir, request_timeout, engine, {}), engine, workers
-    )
+    sources, planned_staging = Choice.of(engines, workers, {}).sources()
     if len(sources) > 1:
         raise SetupError("a worker serves one model of one server: give one --attach, and choose with --model")
     settings = WorkerSettings(

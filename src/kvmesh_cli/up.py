@@ -20,23 +20,11 @@ from kvmesh.folders import scratch_folder
 from kvmesh.tasks import race, stop_signal
 from kvmesh.trust import Trust, ensure_secret, is_loopback
 from kvmesh_cli.crew import Crew
+from kvmesh_cli.option_groups import Access
 from kvmesh_cli.options import FAILURE_FILE, INDEXER_PORT, LOOPBACK
 from kvmesh_indexer.service import reach_redis
 
 log = structlog.get_logger()
-
-
-@dataclass(frozen=True)
-class Door:
-    """Who may call the router, and how."""
-
-    api_keys: Sequence[str] = field(repr=False)
-    keys_file: Path | None
-    admin_key: str | None = field(repr=False)
-    allow_keyless: bool
-    allowed_hosts: Sequence[str]
-    cors_origins: Sequence[str]
-    tls: Trust
 
 
 @dataclass(frozen=True)
@@ -46,7 +34,9 @@ class UpSettings:
     host: str
     port: int
     grpc_port: int
-    door: Door
+    access: Access = field(repr=False)
+    # For clients.
+    tls: Trust
     # Where other machines reach the indexer and the workers, if they may.
     fleet_host: str | None
     indexer_port: int | None
@@ -104,7 +94,7 @@ def _stages(settings: UpSettings, scratch: Path, token: str, indexer: tuple[str,
         failure_file = scratch / f"failure-{next(numbers)}"
         return _Service(name, command, environment | variables | {FAILURE_FILE: str(failure_file)}, failure_file)
 
-    crew, count, door = settings.crew, len(settings.crew.workers), settings.door
+    crew, count, access = settings.crew, len(settings.crew.workers), settings.access
     common = {
         "indexer": rpc.join_address(*indexer),
         "queue-timeout": settings.queue_seconds,
@@ -118,15 +108,15 @@ def _stages(settings: UpSettings, scratch: Path, token: str, indexer: tuple[str,
             "port": settings.port,
             "grpc-port": settings.grpc_port,
             "workers": count,
-            "keys-file": door.keys_file,
-            "api-tls-cert": door.tls.tls_cert,
-            "api-tls-key": door.tls.tls_key,
+            "keys-file": access.keys_file,
+            "api-tls-cert": settings.tls.tls_cert,
+            "api-tls-key": settings.tls.tls_key,
         },
-        *(f"--allowed-host={name}" for name in door.allowed_hosts),
-        *(f"--cors-origin={origin}" for origin in door.cors_origins),
-        *(["--allow-keyless"] if door.allow_keyless else []),
-        KVMESH_API_KEY=" ".join(door.api_keys),
-        KVMESH_ADMIN_KEY=door.admin_key or "",
+        *(f"--allowed-host={name}" for name in access.allowed_host or ()),
+        *(f"--cors-origin={origin}" for origin in access.cors_origin or ()),
+        *(["--allow-keyless"] if access.allow_keyless else []),
+        KVMESH_API_KEY=" ".join(access.api_key or ()),
+        KVMESH_ADMIN_KEY=access.admin_key or "",
     )
     worker = {
         **common,
@@ -172,7 +162,7 @@ async def _until_healthy(url: str) -> None:
 
 
 def _banner(settings: UpSettings, url: str, indexer: str) -> str:
-    keyed = settings.door.api_keys or settings.door.keys_file
+    keyed = settings.access.api_key or settings.access.keys_file
     lines = [
         f"kvmesh serves {settings.crew.models} at {url}/v1, and gRPC on port {settings.grpc_port}. Try:",
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\",
@@ -200,7 +190,7 @@ async def run(settings: UpSettings) -> None:
 
     async def announce() -> None:
         host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(settings.host, settings.host)
-        url = f"{'https' if settings.door.tls.tls_cert else 'http'}://{rpc.join_address(host, settings.port)}"
+        url = f"{'https' if settings.tls.tls_cert else 'http'}://{rpc.join_address(host, settings.port)}"
         await _until_healthy(url)
         ready.set()
         print(_banner(settings, url, rpc.join_address(*indexer)), flush=True)

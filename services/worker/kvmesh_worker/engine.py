@@ -7,7 +7,7 @@ from typing import Protocol
 
 import msgspec
 
-from kvmesh.errors import BadRequest
+from kvmesh.errors import BadRequest, EngineRefusal
 from kvmesh.prefix import Name, Tokens
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_worker.slot_file.layout import Layout
@@ -29,6 +29,8 @@ class Request:
 
     endpoint: pb.Endpoint.ValueType
     fields: Mapping[str, msgspec.Raw]
+    # What `render` made of it, if that is known already.
+    prompt: "Prompt | None" = None
 
     @classmethod
     def decode(cls, endpoint: pb.Endpoint.ValueType, body: bytes) -> "Request":
@@ -120,8 +122,12 @@ class EngineFacts:
     swappable: bool = False
     # Whether it saves to a folder that we cannot reach.
     snapshots: bool = False
-    # For a shared engine: what is kept of its state, and what would improve that.
+    # For a shared or limited engine: what is kept of its state, and what would improve that.
     advice: str = ""
+    # Whether it speaks the line protocol: it runs one step at a time, whatever its slots, and gives no probabilities.
+    piped: bool = False
+    # Whether it continues a slot whose text a prompt repeats, so that its counts are not positions in that prompt.
+    matches_text: bool = False
 
     @property
     def storage(self) -> str:
@@ -130,6 +136,18 @@ class EngineFacts:
         if self.snapshots:
             return "snapshots"
         return "rows" if self.layout.rewinds else "rows and checkpoints" if self.layout.full else "checkpoints"
+
+
+def check_fits(prompt_tokens: int, context: int) -> None:
+    """Raises llama-server's error for a prompt that is too long."""
+    if prompt_tokens >= context:
+        message = (
+            f"request ({prompt_tokens} tokens) exceeds the available context size ({context} tokens), try increasing it"
+        )
+        error = {"code": 400, "message": message, "type": "exceed_context_size_error"}
+        raise EngineRefusal(
+            400, msgspec.json.encode({"error": {**error, "n_prompt_tokens": prompt_tokens, "n_ctx": context}})
+        )
 
 
 class Engine(Protocol):
@@ -175,8 +193,11 @@ class Engine(Protocol):
     async def generate(self, slot: int, request: Request, emit: Emit, *, reuse: bool, earlier: Usage | None) -> Usage:
         """Emits the reply, in which the counts include the `earlier` steps, and returns this step's own.
 
-        The slot then holds the prompt and all generated tokens but the last.
+        The slot then holds the prompt and all generated tokens but the last, unless `length` says otherwise.
         """
+
+    def length(self, slot: int) -> int | None:
+        """The number of tokens in an idle slot, if the engine keeps count."""
 
     async def save(self, slot: int, file: Path) -> float:
         """Writes the slot's state over `file`, in the slot folder, and returns the seconds that it took."""

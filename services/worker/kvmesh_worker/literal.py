@@ -96,7 +96,14 @@ class SpecialTokens:
 
     async def render(self, request: Request, apply_template: ApplyTemplate, tokenize_each: TokenizeEach) -> Tokens:
         """Messages without a special token give the same tokens as the template and the tokenizer alone."""
-        first, *later = self._cut(await apply_template(await in_thread(self._marked_fields, request)))
+        return await self._tokens(await apply_template(await in_thread(self._marked_fields, request)), tokenize_each)
+
+    async def tokenize(self, text: str, tokenize_each: TokenizeEach) -> Tokens:
+        """With no special token at all."""
+        return await self._tokens(await in_thread(self._marked_text, text), tokenize_each)
+
+    async def _tokens(self, marked: str, tokenize_each: TokenizeEach) -> Tokens:
+        first, *later = self._cut(marked)
         if not later:
             return Tokens.of((await tokenize_each([first]))[0])
         opening, lead, *rest = await tokenize_each([first, _LEAD, *(_LEAD + part for part in later)])

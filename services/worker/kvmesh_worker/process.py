@@ -26,6 +26,7 @@ from kvmesh_worker.engine import Engine
 from kvmesh_worker.llama.flags import Launch
 from kvmesh_worker.llama.identity import FileFacts
 from kvmesh_worker.llama.start import run_llama_server
+from kvmesh_worker.pipe.start import Program, Starter
 from kvmesh_worker.service import WorkerService
 from kvmesh_worker.staging import Staging
 from kvmesh_worker.standby import Standby
@@ -34,10 +35,13 @@ from kvmesh_worker.worker import Worker
 
 log = structlog.get_logger()
 
+# A private llama-server, a subprocess engine, or a model of a server that runs already.
+Source = Launch | Program | Target
+
 
 @dataclass(frozen=True)
 class WorkerSettings:
-    launch: Launch | Target
+    launch: Source
     data_dir: Path
     host: str
     port: int
@@ -66,14 +70,17 @@ StartEngine = Callable[[Archive, Standby], AbstractAsyncContextManager[Engine]]
 
 
 async def open_engines(
-    stack: AsyncExitStack, source: Launch | Target, folder: Path, staging_bytes: int, neighbours: int = 1
+    stack: AsyncExitStack, source: Source, folder: Path, staging_bytes: int, neighbours: int = 1
 ) -> tuple[Staging, StartEngine]:
     """Where the engine's slot files lie, and how to get a run of it. Both last as long as `stack`."""
     given, known = source.slot_dir if isinstance(source, Target) else None, FileFacts(folder / "files.json")
     slot_dir = given or stack.enter_context(scratch_folder())
     memory = min(staging_bytes, shutil.disk_usage(slot_dir).free // (2 * neighbours)) if in_memory(slot_dir) else 0
-    if isinstance(source, Launch):
+    if not isinstance(source, Target):
         staging = Staging(slot_dir, folder / "staging", memory)
+        if isinstance(source, Program):
+            starter = await in_thread(Starter, source)
+            return staging, lambda archive, _: starter.run(archive)
         return staging, lambda archive, _: run_llama_server(source, slot_dir, archive, known)
     # A server in a container could not follow a link out of its folder.
     staging = Staging(slot_dir, None, memory, prefix=f"kvmesh-{ensure_secret(folder / 'id', length=4)}-")

@@ -27,7 +27,8 @@ class SlotCache:
         self.changed = changed
         self.meter = Meter(engine.facts)
         self.slots = [Slot(number) for number in range(engine.facts.slots)]
-        self.queue = SlotQueue(len(self.slots))
+        self._at_once = 1 if engine.facts.piped else len(self.slots)
+        self.queue = SlotQueue(self._at_once)
         # Requests that have given their slot back while they wait for a prefix.
         self.sharing = 0
         self._saves = Background()
@@ -41,8 +42,8 @@ class SlotCache:
     def wait_seconds(self) -> float:
         """Until a request that came now would get a slot."""
         rates = self.meter.rates
-        free_in = sorted(slot.job.seconds_left(rates) if slot.job else 0 for slot in self.slots)
-        rounds, place = divmod(len(self.queue) + self.sharing, len(self.slots))
+        free_in = sorted(slot.job.seconds_left(rates) if slot.job else 0 for slot in self.slots)[-self._at_once :]
+        rounds, place = divmod(len(self.queue) + self.sharing, self._at_once)
         return free_in[place] + rounds * self.meter.service.seconds
 
     def continuing(self, namespace: Name, turn: bytes, previous_turn: bytes) -> Slot | None:
@@ -51,7 +52,7 @@ class SlotCache:
         # State that does not rewind must stop at a checkpoint, for which its tokens are needed.
         if not (previous_turn and facts.survives_repeats) or (facts.layout and not facts.layout.rewinds):
             return None
-        for slot in () if self.engine.swaps_slots else self.slots:
+        for slot in () if self.engine.swaps_slots or facts.matches_text else self.slots:
             held = slot.held
             if not slot.job and (held.namespace, held.turn) == (namespace, previous_turn):
                 # After a failed save, only rendering makes the conversation storable again.

@@ -26,7 +26,7 @@ class SlotRun:
         self._engine = cache.engine
         self._slot = slot
         self._job = job
-        self._request = request
+        self._request = replace(request, prompt=prompt)
         self._prompt = prompt
         self._namespace = job.namespace
         self._earlier: Usage | None = None
@@ -129,10 +129,10 @@ class SlotRun:
         try:
             usage = await self._engine.generate(slot.id, self._request, reply, reuse=reuse, earlier=self._earlier)
         except ApiError as error:
-            slot.held = before if error.status < 500 and not job.replying_since else Held()
+            slot.held = self._counted(before) if error.status < 500 and not job.replying_since else Held()
             raise
         except BaseException:
-            slot.held = self._interrupted(before)
+            slot.held = self._counted(self._interrupted(before))
             # The engine has not said how much it reused.
             slot.held = replace(slot.held, storable=slot.held.storable and not self._engine.facts.shared)
             raise
@@ -140,7 +140,7 @@ class SlotRun:
             slot.used = time.monotonic()
         total = usage.after(self._earlier)
         frontier = total.computed > 1 or (before.frontier and before.turn == turn)
-        slot.held = replace(self._finished(before, usage), turn=turn, frontier=frontier)
+        slot.held = replace(self._counted(self._finished(before, usage)), turn=turn, frontier=frontier)
         slot.held = replace(slot.held, storable=slot.held.storable and usage.reused <= ours)
         self._measure(usage)
         self._cache.meter.reply.add(1, usage.generate_seconds)
@@ -151,11 +151,17 @@ class SlotRun:
                 await self._cache.save_leased(slot)
         return total
 
+    def _counted(self, held: Held) -> Held:
+        """With the engine's own count of the slot, where it has one."""
+        if (length := self._engine.length(self._slot.id)) is None or not held.namespace:
+            return held
+        return replace(held, unknown=max(0, length - len(held.tokens))) if length else Held()
+
     def _finished(self, before: Held, usage: Usage) -> Held:
         prompt, facts = self._prompt, self._engine.facts
         tokens = prompt.tokens if prompt else before.tokens[: usage.reused]
-        # With media our tokens are only placeholders, and the engine counts differently.
-        prompt_end = len(tokens) if prompt and prompt.media else usage.reused + usage.computed
+        # An engine that has media, for which our tokens are placeholders, or that matches text counts differently.
+        prompt_end = len(tokens) if prompt and (prompt.media or facts.matches_text) else usage.reused + usage.computed
         turn_boundary = boundary(prompt_end, facts.header_tokens if self._request.chat else 0)
         return Held(
             self._namespace,

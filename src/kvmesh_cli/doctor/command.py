@@ -12,20 +12,16 @@ from platformdirs import user_data_path
 from kvmesh.errors import ApiError, SetupError
 from kvmesh.logs import configure_logs
 from kvmesh_cli import options as o
-from kvmesh_cli.attach import attachment, engine_sources
 from kvmesh_cli.doctor.report import report, works
 from kvmesh_cli.doctor.trial import run_trial
-from kvmesh_cli.engine_setup import EngineOptions
+from kvmesh_cli.engine_choice import Choice
 from kvmesh_worker.engine import EngineDown, StateRefused
 
 
 def run(given: Mapping[str, Any]) -> bool:
     """Returns whether the cache works for every model."""
     configure_logs("doctor", o.Level.WARNING if given["log_level"] == o.Level.INFO else given["log_level"])
-    sizes, flags = (given["slots"], given["ctx"], given["threads"]), o.engine_flags(given["engine_flags"])
-    engine = EngineOptions(given["model"], given["alias"], given["llama_server"], *sizes, flags)
-    wanted = attachment(given["attach"], given["slot_dir"], given["request_timeout"], engine, os.environ)
-    sources, staging = engine_sources(wanted, engine, given["workers"])
+    sources, staging = Choice.of(given["engines"], given["workers"], os.environ).sources()
     staging = staging if given["staging_size"] is None else given["staging_size"]
     # On the disk that the real store would use, for its speed and its free space.
     data_dir: Path = given["data_dir"] or user_data_path("kvmesh")

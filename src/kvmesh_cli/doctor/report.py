@@ -64,7 +64,8 @@ def _outcome(trial: Continuation) -> str:
     turn = trial.second
     text = f"after an eviction, the next turn reused {turn.reused_tokens:,} of {turn.prompt_tokens:,} tokens"
     if trial.difference is None:
-        return f"{text}. The engine gave no probabilities to compare with a cold run."
+        reply = "is the same" if trial.same_reply else "differs, which rounding alone can cause"
+        return f"{text}. The engine gave no probabilities to compare with a cold run; the reply {reply}."
     verdict = "match" if trial.difference < _ROUNDING else "DO NOT match"
     return f"{text}. Its log-probabilities {verdict} a cold run's: they differ by {trial.difference:.3f}."
 
@@ -72,7 +73,7 @@ def _outcome(trial: Continuation) -> str:
 def _changes(found: Findings) -> Iterator[str]:
     facts, layout, trial = found.facts, found.facts.layout, found.continuation
     if not (layout and trial):
-        if not facts.shared:
+        if not (facts.shared or facts.piped):
             yield "Use a newer llama-server, or no --mmproj: this one does not save its slots for this model."
         return
     if not facts.snapshots and found.quota < found.rates.token_bytes * facts.context + found.rates.fixed_bytes:
@@ -88,7 +89,7 @@ def _changes(found: Findings) -> Iterator[str]:
         yield "Update kvmesh: it does not know this engine's slot files, so each turn is stored whole."
     if layout.full and layout.full.transposed:
         yield "Give the engine --flash-attn on: without it, saving and restoring are slower."
-    if layout.full and layout.full.planes[0].ggml_type in _SIXTEEN_BIT_TYPES:
+    if layout.full and layout.full.planes[0].ggml_type in _SIXTEEN_BIT_TYPES and not facts.piped:
         yield "Optional: the engine flags -ctk q8_0 -ctv q8_0 about halve the size of a token."
     if not (layout.rewinds or layout.opaque) and layout.version < FIRST_SAFE_FORMAT:
         yield "Optional: a newer llama-server keeps checkpoints of its own, which spares a save in each turn."

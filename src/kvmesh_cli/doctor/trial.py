@@ -12,13 +12,11 @@ from kvmesh.tasks import Notifier, race
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_worker.archive import Archive
 from kvmesh_worker.attach.examine import borrowed_slot
-from kvmesh_worker.attach.remote import Target
 from kvmesh_worker.attach.shared_server import SharedServer
 from kvmesh_worker.engine import Engine, EngineFacts, Request
 from kvmesh_worker.generation import Generation
-from kvmesh_worker.llama.flags import Launch
 from kvmesh_worker.llama.replies import Json, decode
-from kvmesh_worker.process import open_engines
+from kvmesh_worker.process import Source, open_engines
 from kvmesh_worker.slot_cache import SlotCache
 from kvmesh_worker.snapshots import Snapshots
 from kvmesh_worker.standby import Standby
@@ -34,6 +32,7 @@ class Continuation:
     second: pb.Outcome
     # Between the log-probabilities of the second turn's first token, restored and computed afresh.
     difference: float | None
+    same_reply: bool
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,9 @@ class Findings:
     continuation: Continuation | None
 
 
-def _request(messages: list[Json]) -> Request:
-    body = {"messages": messages, "max_tokens": 8, "temperature": 0, "logprobs": True, "top_logprobs": 5}
+def _request(facts: EngineFacts, messages: list[Json]) -> Request:
+    body = {"messages": messages, "max_tokens": 8, "temperature": 0}
+    body |= {} if facts.piped else {"logprobs": True, "top_logprobs": 5}
     return Request.decode(pb.ENDPOINT_CHAT, msgspec.json.encode(body))
 
 
@@ -75,7 +75,8 @@ class _Reply:
 async def _turn(cache: SlotCache, messages: list[Json]) -> tuple[pb.Outcome, _Reply]:
     reply = _Reply()
     await cache.refresh()
-    generation = Generation(cache, None, pb.GenerateRequest(), _request(messages), reply.take, lambda _: None, 60)
+    request = _request(cache.engine.facts, messages)
+    generation = Generation(cache, None, pb.GenerateRequest(), request, reply.take, lambda _: None, 60)
     return await generation.run(), reply
 
 
@@ -89,17 +90,17 @@ async def _continue(cache: SlotCache) -> Continuation:
     await _turn(cache, [_question(4)])
     messages += [{"role": "assistant", "content": reply.choice["message"].get("content") or ""}, _question(4)]
     # The files of the hot tier would stand in for the store.
-    prompt = await cache.engine.render(_request(messages))
+    prompt = await cache.engine.render(_request(facts, messages))
     for file, _ in cache.archive.staging.holding(facts.namespace, prompt.tokens):
         file.saved = None
     second, reply = await _turn(cache, messages)
     cold = _Reply()
-    await cache.engine.generate(slot.id, _request(messages), cold.take, reuse=False, earlier=None)
+    await cache.engine.generate(slot.id, _request(facts, messages), cold.take, reuse=False, earlier=None)
     await cache.archive.flush()
-    return Continuation(first, second, reply.difference(cold))
+    return Continuation(first, second, reply.difference(cold), reply.choice["message"] == cold.choice["message"])
 
 
-async def run_trial(source: Launch | Target, folder: Path, quota: int | None, staging_bytes: int) -> Findings:
+async def run_trial(source: Source, folder: Path, quota: int | None, staging_bytes: int) -> Findings:
     """`folder` is an empty one for the store."""
     async with AsyncExitStack() as stack:
         changed, (staging, start) = Notifier(), await open_engines(stack, source, folder, staging_bytes)

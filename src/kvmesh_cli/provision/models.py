@@ -19,7 +19,7 @@ DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CONVERTER_VERSION = 1
 CONVERTED_QUANTS = ("Q8_0", "F16")
 
-_REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
+REPOSITORY = re.compile(r"\w[\w.-]*/\w[\w.-]*", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -36,11 +36,11 @@ def resolve(spec: str) -> Model:
     Downloads and converts it if need be. A model that was fetched before needs no network.
     """
     source, quant = spec, None
-    if ":" in spec and not os.path.lexists(_local(spec)):
+    if ":" in spec and not os.path.lexists(local(spec)):
         source, quant = spec.rsplit(":", 1)
     if not source:
         raise SetupError("the model is empty: give a GGUF file, a folder, or OWNER/NAME[:QUANT] on Hugging Face")
-    path = _local(source)
+    path = local(source)
     try:
         if path.is_dir():
             return _from_folder(path, quant or None)
@@ -51,14 +51,14 @@ def resolve(spec: str) -> Model:
             return Model(_first_shard([path.parent / file for file in variant.files]), variant.name)
         if source.lower().endswith((".gguf", ".safetensors")) or source.startswith((".", "/", "~")):
             raise SetupError(f"the model file {path} does not exist")
-        if not _REPOSITORY.fullmatch(source):
+        if not REPOSITORY.fullmatch(source):
             raise SetupError(f"the model file {source} does not exist, and a Hugging Face model is OWNER/NAME[:QUANT]")
         return _from_hub(source, quant or None)
     except OSError as error:
         raise SetupError(f"cannot read the model {spec}: {error}") from error
 
 
-def _local(source: str) -> Path:
+def local(source: str) -> Path:
     # Path.expanduser raises for a user who does not exist, where "no such file" is the better message.
     return Path(os.path.expanduser(source)).absolute()  # noqa: PTH111
 

@@ -11,13 +11,13 @@ from kvmesh_engine.families import family_of
 def resolve(spec: str | None) -> tuple[Path, list[Path]]:
     """The folder and its weights, for a folder or a Hugging Face `OWNER/NAME`, which is downloaded."""
     spec = (spec or "").strip() or models.DEMO_MODEL
-    folder = models._local(spec)
+    folder = models.local(spec)
     if folder.is_file() and folder.suffix in (".safetensors", ".json"):
         folder = folder.parent
     if folder.is_dir():
         _check(spec, [file.name for file in folder.iterdir()])
         return folder, [folder / file for file in _weight_files(spec, folder)]
-    if folder.exists() or not models._REPOSITORY.fullmatch(spec):
+    if folder.exists() or not models.REPOSITORY.fullmatch(spec):
         raise SetupError(f"the model {spec} is neither a folder of safetensors nor OWNER/NAME on Hugging Face")
 
     from kvmesh_cli.provision import hub

@@ -8,14 +8,13 @@ from itertools import takewhile
 from pathlib import Path
 
 import msgspec
-import psutil
 
 from kvmesh.child import Child
-from kvmesh.errors import ApiError, BadGateway, BadRequest, EngineRefusal
+from kvmesh.errors import ApiError, BadGateway, BadRequest
 from kvmesh.prefix import Name, Tokens, digest, scoped
 from kvmesh.tasks import race, uninterrupted
 from kvmesh.v1 import worker_pb2 as pb
-from kvmesh_worker.engine import Emit, EngineDown, EngineFacts, Prompt, Request, StateRefused, Usage
+from kvmesh_worker.engine import Emit, EngineDown, EngineFacts, Prompt, Request, StateRefused, Usage, check_fits
 from kvmesh_worker.llama import replies
 from kvmesh_worker.llama.api import Api
 from kvmesh_worker.llama.vocabulary import Vocabulary
@@ -95,15 +94,7 @@ class LlamaServer:
         return Tokens()
 
     def check_fits(self, prompt_tokens: int) -> None:
-        if prompt_tokens >= (context := self.facts.context):
-            message = (
-                f"request ({prompt_tokens} tokens) exceeds the available context size ({context} tokens), "
-                "try increasing it"
-            )
-            error = {"code": 400, "message": message, "type": "exceed_context_size_error"}
-            raise EngineRefusal(
-                400, msgspec.json.encode({"error": {**error, "n_prompt_tokens": prompt_tokens, "n_ctx": context}})
-            )
+        check_fits(prompt_tokens, self.facts.context)
 
     async def query(self, path: str, body: bytes) -> bytes:
         return await self.api.read(path, None if path == "/props" else Request.decode(pb.ENDPOINT_CHAT, body).fields)
@@ -155,6 +146,9 @@ class LlamaServer:
                 await emit(b"data: " + event + b"\n\n")
         return usage or replies.usage_of({})
 
+    def length(self, slot: int) -> int | None:
+        return None
+
     async def save(self, slot: int, file: Path) -> float:
         return await self.api.save(slot, file)
 
@@ -166,11 +160,15 @@ class LlamaServer:
             return float((await self.api.slot_action(slot, "restore", file))["timings"]["restore_ms"]) / 1000
         except StateRefused:
             # b9222 may leave cells allocated.
-            await self.erase(slot)
+            await self.api.slot_action(slot, "erase")
             raise
 
     async def erase(self, slot: int) -> None:
-        await self.api.slot_action(slot, "erase")
+        try:
+            await self.api.slot_action(slot, "erase")
+        except StateRefused:
+            # b9222 refuses every slot action while a projector is loaded.
+            await self.api.prefill(slot, (await self.api.tokenize("Hello"))[:1], reuse=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -199,25 +197,18 @@ class PrivateServer(LlamaServer):
     async def _hung(self) -> None:
         """A long batch keeps the engine from answering, so only one that is also not computing counts as hung."""
         while True:
-            before = self._cpu_seconds()
+            before = self.process.cpu_seconds()
             await asyncio.sleep(_LIVENESS_SECONDS)
             try:
                 async with asyncio.timeout(_HANG_SECONDS - _LIVENESS_SECONDS):
-                    if self._cpu_seconds() - before < 0.05:
+                    if self.process.cpu_seconds() - before < 0.05:
                         with suppress(ApiError):
                             await self.api.read("/slots")
             except EngineDown:
                 continue
             except TimeoutError:
-                if self._cpu_seconds() - before < 0.05:
+                if self.process.cpu_seconds() - before < 0.05:
                     return
-
-    def _cpu_seconds(self) -> float:
-        with suppress(psutil.Error):
-            engine = psutil.Process(self.process.pid)
-            # The program that we started may be a script around the real one.
-            return sum(sum(each.cpu_times()[:2]) for each in (engine, *engine.children(recursive=True)))
-        return 0
 
 
 def _first_medium(request: Request) -> Tokens:

@@ -1,5 +1,6 @@
 """Has a running llama-server compute and save a short fixed prompt, to learn what its state looks like."""
 
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -19,8 +20,8 @@ log = structlog.get_logger()
 
 # Enough for the engine's batched kernels, so that the probe also gives a first prefill rate. Stored sketches were
 # made of exactly these tokens.
-_TOKENS = 64
-_TEXT = "".join(f"Line {number}: the {word} is ready. " for number, word in enumerate(["cache", "river", "plan"] * 12))
+TOKENS = 64
+TEXT = "".join(f"Line {number}: the {word} is ready. " for number, word in enumerate(["cache", "river", "plan"] * 12))
 _FILE_BYTES = 1 << 20
 # In earlier formats a restore keeps the slot's old checkpoints, which can load another conversation's state.
 FIRST_SAFE_FORMAT = 4
@@ -40,17 +41,21 @@ class Probe:
 
 
 async def probe_tokens(api: Api) -> Tokens:
-    return (await api.tokenize(_TEXT))[:_TOKENS]
+    return (await api.tokenize(TEXT))[:TOKENS]
+
+
+async def fastest(compute: Callable[[], Awaitable[Usage]]) -> Usage:
+    usage = await compute()
+    # A run of milliseconds is mostly noise, so a fast engine gets a few more.
+    for _ in range(4 if usage.compute_seconds < 0.1 else 0):
+        usage = min(usage, await compute(), key=lambda run: run.compute_seconds)
+    return usage
 
 
 async def compute_probe(api: Api, slot: int) -> Probe:
     """Overwrites the slot, and saves nothing."""
     tokens = await probe_tokens(api)
-    usage = await api.prefill(slot, tokens, reuse=False)
-    # A run of milliseconds is mostly noise, so a fast engine gets a few more.
-    for _ in range(4 if usage.compute_seconds < 0.1 else 0):
-        usage = min(usage, await api.prefill(slot, tokens, reuse=False), key=lambda run: run.compute_seconds)
-    return Probe(usage, await _header_tokens(api))
+    return Probe(await fastest(lambda: api.prefill(slot, tokens, reuse=False)), await _header_tokens(api))
 
 
 async def run_probe(api: Api, staging: Staging, slot: int = 0) -> Probe:
@@ -60,17 +65,17 @@ async def run_probe(api: Api, staging: Staging, slot: int = 0) -> Probe:
         probe = await compute_probe(api, slot)
     except ApiError:
         # A model for embeddings completes nothing, and has no state.
-        return Probe(Usage(0, _TOKENS, 0.1))
+        return Probe(Usage(0, TOKENS, 0.1))
     try:
         async with staging.blank(_FILE_BYTES, recycle=False) as staged:
             await api.save(slot, staged.path)
-            return await in_thread(_examine, staged.path, tokens, probe)
+            return await in_thread(examine, staged.path, tokens, probe)
     except (StateRefused, UnknownLayout, OSError) as error:
         log.warning("this engine is served without the chunk store", reason=str(error))
         return probe
 
 
-def _examine(path: Path, tokens: Tokens, probe: Probe) -> Probe:
+def examine(path: Path, tokens: Tokens, probe: Probe) -> Probe:
     with path.open("rb") as file:
         version = parse.read_version(file.fileno())
         probe = replace(probe, version=version, layout=Layout(version), file_bytes=path.stat().st_size)

@@ -32,16 +32,20 @@ def usage_of(reply: Json) -> Usage:
         raise BadGateway("the engine's reply has no timings") from None
 
 
+def _timed(phase: str, tokens: int, seconds: float) -> Json:
+    rates = {"per_token_ms": 1000 * seconds / max(1, tokens), "per_second": tokens / (seconds or 1)}
+    return {f"{phase}_{name}": value for name, value in {"n": tokens, "ms": 1000 * seconds, **rates}.items()}
+
+
+def timings(usage: Usage) -> Json:
+    """The reverse of `usage_of`."""
+    prompt = _timed("prompt", usage.computed, usage.compute_seconds)
+    return {"cache_n": usage.reused, **prompt, **_timed("predicted", usage.generated, usage.generate_seconds)}
+
+
 def recount(reply: Json, total: Usage) -> bytes:
     """The reply with the prompt counts of its whole request."""
-    milliseconds = total.compute_seconds * 1000
-    reply["timings"].update(
-        cache_n=total.reused,
-        prompt_n=total.computed,
-        prompt_ms=milliseconds,
-        prompt_per_token_ms=milliseconds / max(1, total.computed),
-        prompt_per_second=total.computed / (total.compute_seconds or 1),
-    )
+    reply["timings"].update(_timed("prompt", total.computed, total.compute_seconds), cache_n=total.reused)
     if details := (reply.get("usage") or {}).get("prompt_tokens_details"):
         details["cached_tokens"] = total.reused
     return msgspec.json.encode(reply)

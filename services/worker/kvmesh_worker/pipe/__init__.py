@@ -1,0 +1,1 @@
+"""Any program that speaks the line protocol of docs/engines.md, as an Engine."""
