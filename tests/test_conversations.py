@@ -1,10 +1,11 @@
-"""/chat, /chat/reset and /chat/history, on a fleet with two routers."""
+"""/chat, /chat/reset and /chat/history, on a fleet with several routers."""
 
 import asyncio
 import json
 import os
 import signal
 import socket
+import time
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -57,9 +58,8 @@ def mesh(start_for_module, small, redis_program, tmp_path_factory):
     port = free_port()
     mesh.link = link = CuttableLink(port, 20_000)
     mesh.add_worker("--ignore-eos", port=port, advertise=f"127.0.0.1:{link.port}")
-    mesh.router, mesh.second = mesh.add_router(), mesh.add_router()
-    mesh.router.ready()
-    mesh.second.ready()
+    routers = mesh.add_router(), mesh.add_router(), mesh.add_router(queue_timeout=1)
+    mesh.router, mesh.second, mesh.hasty = (router.ready() for router in routers)
     mesh.client = Client.from_url(redis.url, decode_responses=True)
     yield mesh
     link.close()
@@ -329,7 +329,7 @@ def test_a_damaged_conversation_is_refused_until_it_is_reset(mesh, session):
 
 async def test_active_conversations_are_counted_by_worker(mesh, session):
     async with rpc.open_channel(mesh.indexer.address, Trust(TOKEN)) as channel:
-        active, worker = router_history.History(channel, Trust(TOKEN)).active, mesh.router.workers()[0]["id"]
+        active, worker = router_history.History(channel, Trust(TOKEN), 60).active, mesh.router.workers()[0]["id"]
         before = (await active()).get(worker, 0)
         say(mesh.router, "One", session)
         say(mesh.router, "Two", session)
@@ -337,27 +337,30 @@ async def test_active_conversations_are_counted_by_worker(mesh, session):
         mesh.router.post("/chat/reset", session_id=session)
         assert (await active()).get(worker, 0) == before
     async with rpc.open_channel(f"127.0.0.1:{free_port()}", Trust()) as channel:
-        assert await router_history.History(channel, Trust()).active() == {}
+        assert await router_history.History(channel, Trust(), 60).active() == {}
 
 
 @pytest.mark.parametrize("service", ["redis", "indexer"])
 def test_nothing_is_lost_while_a_service_is_down(mesh, session, service):
     first, process = say(mesh.router, "One", session), getattr(mesh, service)
-    with replying(mesh.router, "Two", session) as (_, lines):
+    with ThreadPoolExecutor() as pool, replying(mesh.router, "Two", session) as (_, lines):
         process.stop(signal.SIGKILL)
-        codes, text = statuses(mesh.second, session)
+        patient = pool.submit(say, mesh.second, "Three", session)
+        codes, text = statuses(mesh.hasty, session)
         assert (codes, text.count("the indexer or Redis is down")) == ([503] * 3, 3)
+        # Until the running turn's lease has run out.
+        time.sleep(2)
         process.start()
-        done = parsed(lines)[-1]
-    eventually(lambda: mesh.second.http.get("/chat/history?session_id=a").is_success)
-    assert contents(mesh.second, session) == ["One", first["full_response"], "Two", done["full_response"]]
+        replies = [turn["full_response"] for turn in (first, parsed(lines)[-1], patient.result())]
+    said = contents(mesh.second, session)
+    assert (said[::2], said[1::2]) == (["One", "Two", "Three"], replies)
 
 
 def test_a_full_redis_takes_no_turn_but_can_be_read_and_emptied(mesh, session):
     say(mesh.router, "One", session)
     mesh.client.config_set("maxmemory", 1)
     try:
-        codes, text = statuses(mesh.router, session)
+        codes, text = statuses(mesh.hasty, session)
     finally:
         mesh.client.config_set("maxmemory", 0)
     assert (codes, '"turns":1' in text, contents(mesh.router, session)) == ([503, 200, 200], True, [])
@@ -423,7 +426,7 @@ def result(text, window=0):
 
 async def test_a_turn_that_was_thought_dead_cannot_store(client, session):
     store, name = History(client), name_of(b"tenant", session)
-    stale, fresh = (pb.Ticket(conversation=name, id=id, lease_ms=ms) for id, ms in (("a", 1), ("b", 60_000)))
+    stale, fresh = (pb.Ticket(conversation=name, id=id, lease_ms=ms) for id, ms in (("a", 1), ("b", 20)))
     await store.begin(stale)
     while (await store.begin(fresh)).ahead:
         await asyncio.sleep(0.01)

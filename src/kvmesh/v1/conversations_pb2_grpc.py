@@ -71,7 +71,7 @@ class ConversationsServicer:
 
     def BeginTurn(self, request, context):
         """Puts a turn in its conversation's queue, or renews its lease there. A turn whose lease has run out loses its place
-        once another waits behind it. ABORTED: the conversation was reset, or the turn has ended.
+        once another has waited behind it for a further lease. ABORTED: it was reset, or the turn has ended.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

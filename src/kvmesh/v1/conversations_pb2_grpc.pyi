@@ -38,7 +38,7 @@ class ConversationsStub:
     def __new__(cls, channel: _aio.Channel) -> ConversationsAsyncStub: ...
     BeginTurn: _grpc.UnaryUnaryMultiCallable[_conversations_pb2.Ticket, _conversations_pb2.BeginTurnResponse]
     """Puts a turn in its conversation's queue, or renews its lease there. A turn whose lease has run out loses its place
-    once another waits behind it. ABORTED: the conversation was reset, or the turn has ended.
+    once another has waited behind it for a further lease. ABORTED: it was reset, or the turn has ended.
     """
     RenewTurn: _grpc.UnaryUnaryMultiCallable[_conversations_pb2.Ticket, _conversations_pb2.RenewTurnResponse]
     """Renews the lease of the running turn. ABORTED: the conversation was reset, or another turn has taken over."""
@@ -56,7 +56,7 @@ class ConversationsAsyncStub(ConversationsStub):
     def __init__(self, channel: _aio.Channel) -> None: ...
     BeginTurn: _aio.UnaryUnaryMultiCallable[_conversations_pb2.Ticket, _conversations_pb2.BeginTurnResponse]  # type: ignore[assignment]
     """Puts a turn in its conversation's queue, or renews its lease there. A turn whose lease has run out loses its place
-    once another waits behind it. ABORTED: the conversation was reset, or the turn has ended.
+    once another has waited behind it for a further lease. ABORTED: it was reset, or the turn has ended.
     """
     RenewTurn: _aio.UnaryUnaryMultiCallable[_conversations_pb2.Ticket, _conversations_pb2.RenewTurnResponse]  # type: ignore[assignment]
     """Renews the lease of the running turn. ABORTED: the conversation was reset, or another turn has taken over."""
@@ -77,7 +77,7 @@ class ConversationsServicer(metaclass=_abc_1.ABCMeta):
         context: _ServicerContext,
     ) -> _typing.Union[_conversations_pb2.BeginTurnResponse, _abc.Awaitable[_conversations_pb2.BeginTurnResponse]]:
         """Puts a turn in its conversation's queue, or renews its lease there. A turn whose lease has run out loses its place
-        once another waits behind it. ABORTED: the conversation was reset, or the turn has ended.
+        once another has waited behind it for a further lease. ABORTED: it was reset, or the turn has ended.
         """
 
     @_abc_1.abstractmethod

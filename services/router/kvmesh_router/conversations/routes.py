@@ -2,7 +2,6 @@
 
 import time
 import uuid
-from functools import partial
 
 import grpc
 from aiohttp import web
@@ -22,10 +21,9 @@ _ENGINE_SECONDS = 1
 
 class ConversationRoutes:
     def __init__(self, indexer: grpc.aio.Channel, fleet: Fleet, gateway: Gateway, queue_seconds: float) -> None:
-        self._history = History(indexer, fleet.trust)
+        self._history = History(indexer, fleet.trust, queue_seconds)
         self._fleet = fleet
         self._gateway = gateway
-        self._queue_seconds = queue_seconds
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -45,7 +43,9 @@ class ConversationRoutes:
         lease = Lease(self._history, name_of(tenant, request.session_id))
         # The reply must have its room on whichever worker gets it.
         turn = Turn(self._gateway, lease, request, tenant, min(link.status.context for link in links))
-        return await EventStream(http, turn.reply).relay(partial(turn.run, self._queue_seconds))
+        # Before the stream, whose heartbeats would turn a 503 into an event.
+        await lease.join()
+        return await EventStream(http, turn.reply).relay(turn.run)
 
     async def _reset(self, http: web.Request) -> web.Response:
         session_id = wire.read(await http.read(), wire.Session).session_id

@@ -31,10 +31,10 @@ class Turn:
         self._context = context
         self._result = pb.TurnResult()
 
-    async def run(self, queue_seconds: float, emit: Emit) -> None:
-        """`emit` must feed `reply`. Raises ApiError."""
+    async def run(self, emit: Emit) -> None:
+        """The lease has joined its queue, and `emit` feeds `reply`. Raises ApiError."""
         try:
-            conversation = await self._lease.acquire(queue_seconds)
+            conversation = await self._lease.acquire()
             await race(self._answer(conversation, emit), self._lease.keep())
         finally:
             await uninterrupted(self._end())
