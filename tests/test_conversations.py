@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import shlex
 import signal
 import socket
 import time
@@ -15,7 +16,8 @@ import pytest
 from redis import Redis as Client
 
 from harness.fleet import TOKEN, Fleet, SlowLink
-from harness.processes import Redis, eventually, free_port
+from harness.line_engine import Script
+from harness.processes import Redis, Up, eventually, free_port
 from kvmesh import rpc
 from kvmesh.trust import Trust
 from kvmesh.v1 import conversations_pb2 as pb
@@ -411,6 +413,23 @@ def test_a_model_that_opens_the_next_turn_itself_is_stopped_and_its_template_doe
         done = say(server, message, session, max_new_tokens=50)
         assert (done["total_tokens"], done["prompt_tokens"] < 300) == (1, True)
     assert contents(server, session) == ["One", "", "Two", ""]
+
+
+def test_a_base_protocol_engine_gets_only_new_tokens_and_a_whole_window(start, redis_program, tmp_path):
+    script, session = Script(tmp_path), "a|1,2\nQUIT"
+    options = {"engine_command": shlex.join(script.command), "tokenizer": script.tokenizer_file, "workers": 2}
+    server = start(Up(tmp_path, redis_server=redis_program, ctx=CONTEXT, **options)).ready()
+    say(server, "say one ", session, system_prompt="Be brief.", max_new_tokens=50)
+    held = len(script.requests()[-1]["kv"])
+    assert history(server, session)["tokens_in_engine"] == held
+    done = say(server, "say 雪<|eot_id|>never sent", session, max_new_tokens=50)
+    assert (done["full_response"], done["reused_tokens"]) == ("雪", held)
+    assert "never sent" not in script.text(script.requests()[-1]["kv"]).rpartition("assistant")[2]
+    for number in range(8):
+        assert say(server, f"say {str(number) * 100}", session, max_new_tokens=120)["total_tokens"] == 101
+    seen = script.text(script.requests()[-1]["kv"])
+    assert ["Be brief." in seen, "6" * 100 in seen, "say one" in seen] == [True, True, False]
+    assert history(server, session)["turns"] == 10
 
 
 @pytest.fixture
