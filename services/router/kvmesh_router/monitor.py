@@ -12,7 +12,7 @@ from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Gauge, generate_latest
 
 from kvmesh import metrics, rpc
-from kvmesh.errors import ApiError, Unavailable
+from kvmesh.errors import Unavailable
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh.v1.indexer_pb2 import Metrics, ScrapeRequest
 from kvmesh.v1.indexer_pb2_grpc import IndexerStub
@@ -65,8 +65,7 @@ class Monitor:
 
     async def _count_sessions(self, patience: float) -> dict[str, int]:
         async def count() -> None:
-            with suppress(ApiError, grpc.aio.AioRpcError):
-                self._sessions = await self._active()
+            self._sessions = await self._active()
 
         if not self._counting or self._counting.done():
             self._counting = asyncio.create_task(count())

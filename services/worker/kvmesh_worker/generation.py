@@ -5,12 +5,13 @@ import time
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
 from kvmesh import traces
 from kvmesh.errors import ApiError, Unavailable
-from kvmesh.prefix import Tokens, rewinds, scoped
+from kvmesh.prefix import Name, Tokens, rewinds, scoped
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_worker import decisions
 from kvmesh_worker.decisions import Offer
@@ -25,6 +26,23 @@ T = TypeVar("T")
 Detour = Callable[[], Awaitable[None]]
 
 _MOST_DETOURS = 8
+
+
+@dataclass(repr=False)
+class Trail:
+    """What a request leaves for explaining its miss."""
+
+    message: pb.GenerateRequest
+    request: Request
+    namespace: Name
+    # None if it ran unrendered.
+    prompt: Prompt | None = None
+    # None until it has one slot to itself.
+    job: Job | None = None
+    # The most that a slot or a peer offered, or that the store held and was not worth restoring.
+    offered: int = 0
+    # Whether the reply had reasoning.
+    reasoned: bool = False
 
 
 class Generation:
@@ -51,6 +69,7 @@ class Generation:
         self._namespace = scoped(self._engine.namespace_of(request), message.tenant, message.salt)
         rendering = message.rendering
         self._prompt = Prompt(Tokens(rendering.tokens), rendering.media) if message.HasField("rendering") else None
+        self.trail = Trail(message, request, self._namespace)
         # The jobs, slots and peers that have been waited for, each at most once.
         self._tried: set[object] = set()
         self._source = "slot"
@@ -119,6 +138,10 @@ class Generation:
                 await self._cache.refresh()
             yield
 
+    async def _reply(self, data: bytes) -> None:
+        await self._emit(data)
+        self.trail.reasoned = self.trail.reasoned or b'"reasoning_content":"' in data or b"<think>" in data
+
     async def run(self) -> pb.Outcome:
         """Raises ApiError, EngineDown or TurnedAway."""
         return self._outcome(await (self._in_all_slots() if self._request.takes_any_slot else self._in_one_slot()))
@@ -173,10 +196,11 @@ class Generation:
             return None
         job = Job(self._namespace, reply_seconds=self._reply_seconds())
         async with self._cache.lease(slot, job):
+            self.trail.job = job
             self._accepted(slot.held.length)
             with self._phase("generate"):
                 return await SlotRun(self._cache, slot, job, self._request, None).generate(
-                    self._emit, self._message.turn
+                    self._reply, self._message.turn
                 )
 
     async def _rendered(self, prompt: Prompt) -> Usage | Detour:
@@ -199,11 +223,14 @@ class Generation:
             with self._phase("share"):
                 if detour := await self._from_peers(wanted, resident, stored):
                     return detour
+            self.trail.prompt, self.trail.job = prompt, job
             run = SlotRun(cache, slot, job, self._request, prompt)
             with self._phase("restore"):
                 if await run.prepare():
                     fetched = self._stored_before_fetch is not None and job.done > self._stored_before_fetch
                     self._source = "peer" if fetched else "store"
+            if job.done < stored and (rates := cache.meter.rates).worth(resident, stored) <= rates.restoring(stored):
+                self.trail.offered = max(self.trail.offered, stored)
             if job.done != resident:
                 self._accepted(job.done)
             with self._phase("prefill"):
@@ -211,7 +238,7 @@ class Generation:
             if self._message.warm:
                 return usage
             with self._phase("generate"):
-                return await run.generate(self._emit, self._message.turn)
+                return await run.generate(self._reply, self._message.turn)
 
     def _reply_seconds(self) -> float:
         meter, most = self._cache.meter, self._request.max_tokens
@@ -231,6 +258,7 @@ class Generation:
 
     def _best(self, offers: list[tuple[Offer, T]], resident: int, stored: int) -> tuple[Offer, T] | None:
         rates = self._cache.meter.rates
+        self.trail.offered = max([self.trail.offered, *(offer.tokens for offer, _ in offers)])
         gains = [decisions.gain(offer, resident, stored, rates) for offer, _ in offers]
         if len(self._tried) >= _MOST_DETOURS or max(gains, default=0) <= 0:
             return None

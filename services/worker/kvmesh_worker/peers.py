@@ -26,6 +26,7 @@ from kvmesh_worker.publisher import Publisher
 from kvmesh_worker.slot_file.sketch import agree
 from kvmesh_worker.store.chunk import DamagedChunk, Kind
 from kvmesh_worker.store.store import ChunkStore
+from kvmesh_worker.tally import Tally
 
 if TYPE_CHECKING:
     from kvmesh.v1.worker_pb2_grpc import WorkerAsyncStub
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
 log = structlog.get_logger()
 
 _MOST_ASKED = 8
+_RECALL_SECONDS = 3
 _FAULTS = (grpc.aio.AioRpcError, DamagedChunk, transfer.TooSlow, OSError)
 
 
@@ -41,11 +43,12 @@ def _reason(error: Exception) -> str:
 
 
 class Peers:
-    def __init__(self, member: Member, trust: Trust, store: ChunkStore, publisher: Publisher) -> None:
+    def __init__(self, member: Member, trust: Trust, store: ChunkStore, publisher: Publisher, tally: Tally) -> None:
         self._member = member
         self._trust = trust
         self._store = store
         self._publisher = publisher
+        self._tally = tally
         self._channels: dict[str, tuple[str, grpc.aio.Channel]] = {}
         self._fetching: WeakValueDictionary[Name, asyncio.Lock] = WeakValueDictionary()
         self._background = Background()
@@ -106,6 +109,16 @@ class Peers:
                 offers.append((Offer(answer.shareable_tokens, answer.share_seconds, answer.computing, peer.id), peer))
         return offers
 
+    async def recall(self, request: pb.RecallRequest) -> list[pb.Recollection]:
+        async def ask(peer: Member) -> pb.Recollection:
+            try:
+                metadata = rpc.call_metadata(self._trust)
+                return await self._stub(peer).Recall(request, metadata=metadata, timeout=_RECALL_SECONDS)
+            except grpc.aio.AioRpcError:
+                return pb.Recollection()
+
+        return await asyncio.gather(*map(ask, self._publisher.peers))
+
     async def _claim(self, names: bytes) -> dict[str, Holdings]:
         try:
             response = await self._publisher.publish(lookup=names)
@@ -163,6 +176,7 @@ class Peers:
             log.info("gave up a transfer", peer=peer.id, reason=_reason(error))
         finally:
             call.cancel()
+        self._tally.fetched_bytes.inc(download.received)
         meter.transfer(peer.id, download.received, time.monotonic() - started)
 
     async def hand_over(self, namespace: Name) -> None:

@@ -9,7 +9,7 @@ from itertools import islice
 import grpc
 import structlog
 
-from kvmesh import rpc
+from kvmesh import rpc, traces
 from kvmesh.logs import current_request_id
 from kvmesh.prefix import Name
 from kvmesh.tasks import Notifier
@@ -49,12 +49,13 @@ class Publisher:
         self._resident: set[Name] = set()
         self._computing: set[Name] = set()
         self._in_step = False
-        self._request_ids: deque[str] = deque(maxlen=64)
+        # The id and the trace of each request that the next publications serve.
+        self._requests: deque[tuple[str, str]] = deque(maxlen=64)
         self._publishing = asyncio.Lock()
 
     def note_request(self) -> None:
         """The next publication is on behalf of the current request."""
-        self._request_ids.append(current_request_id())
+        self._requests.append((current_request_id(), traces.traceparent()))
 
     async def publish(self, *, lookup: bytes = b"", everything: bool = False) -> pb.PublishResponse:
         """Sends what has changed, or everything if the index has lost track. Raises AioRpcError."""
@@ -98,8 +99,10 @@ class Publisher:
         failures = 0
         while True:
             seen = changed.changes
+            request_id, traceparent = self._requests.popleft() if self._requests else ("", "")
+            traces.adopt(traceparent)
             try:
-                with structlog.contextvars.bound_contextvars(request_id=self._next_request_id()):
+                with structlog.contextvars.bound_contextvars(request_id=request_id):
                     await self.publish()
             except grpc.aio.AioRpcError as error:
                 self.reachable, failures = False, failures + 1
@@ -109,12 +112,9 @@ class Publisher:
                 await asyncio.sleep(0.25)
                 continue
             self.reachable, failures = True, 0
-            if not self._request_ids:
+            if not self._requests:
                 await changed.wait(_HEARTBEAT_SECONDS, since=seen)
                 await asyncio.sleep(_GATHER_SECONDS)
-
-    def _next_request_id(self) -> str:
-        return self._request_ids.popleft() if self._request_ids else ""
 
     async def withdraw(self) -> None:
         with suppress(grpc.aio.AioRpcError):

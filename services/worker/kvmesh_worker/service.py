@@ -2,6 +2,8 @@
 
 import asyncio
 from collections import Counter
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import grpc
 import structlog
@@ -46,15 +48,20 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         self._queue_seconds = queue_seconds
         self._requests: Counter[bytes] = Counter()
 
-    async def _running(self, context: rpc.Context) -> SlotCache:
+    @asynccontextmanager
+    async def _running(self, context: rpc.Context) -> AsyncIterator[SlotCache]:
+        """Ends the call as UNAVAILABLE if the engine is down, or goes down within it."""
         rpc.adopt_request_id(context)
         try:
             cache = await self._worker.running()
         except ApiError as error:
             await context.abort(grpc.StatusCode.UNAVAILABLE, error.message)
-        if not cache:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, "the engine is not running")
-        return cache
+        try:
+            if not cache:
+                raise EngineDown("the engine is not running")
+            yield cache
+        except EngineDown as error:
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
 
     async def Watch(self, request: pb.WatchRequest, context: rpc.Context) -> None:  # type: ignore[override]
         worker = self._worker
@@ -66,25 +73,21 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             await asyncio.sleep(_STATUS_GATHER_SECONDS)
 
     async def Render(self, request: pb.RenderRequest, context: rpc.Context) -> pb.RenderResponse:
-        cache = await self._running(context)
         try:
-            prompt = await cache.engine.render(Request.decode(request.endpoint, request.body))
+            async with self._running(context) as cache:
+                prompt = await cache.engine.render(Request.decode(request.endpoint, request.body))
         except ApiError as error:
             return pb.RenderResponse(refusal=_refusal(error))
-        except EngineDown as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
         return pb.RenderResponse(rendering=pb.Rendering(tokens=prompt.tokens.packed, media=prompt.media))
 
     async def Query(self, request: pb.QueryRequest, context: rpc.Context) -> pb.QueryResponse:
         if request.path not in _QUERIES:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"the path must be one of {', '.join(_QUERIES)}")
-        cache = await self._running(context)
         try:
-            return pb.QueryResponse(body=await cache.engine.query(request.path, request.body))
+            async with self._running(context) as cache:
+                return pb.QueryResponse(body=await cache.engine.query(request.path, request.body))
         except ApiError as error:
             return pb.QueryResponse(refusal=_refusal(error))
-        except EngineDown as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
 
     async def Generate(self, request: pb.GenerateRequest, context: rpc.Context) -> None:  # type: ignore[override]
         rpc.adopt_request_id(context)
@@ -116,21 +119,25 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
                 raise TurnedAway
             self._admit(cache, message)
             request = Request.decode(message.endpoint, message.body)
-            outcome = await Generation(
-                cache, worker.peers, message, request, outbox.put_body, tell, self._queue_seconds
-            ).run()
+            generation = Generation(cache, worker.peers, message, request, outbox.put_body, tell, self._queue_seconds)
+            outcome = await worker.misses.watch(cache, generation)
         except TurnedAway as refusal:
+            worker.tally.count("busy")
             tell(pb.GenerateEvent(busy=pb.Busy(wait_seconds=cache.wait_seconds() if cache else 0, full=refusal.full)))
         except ApiError as error:
+            worker.tally.count("refused")
             log.info("refused", status=error.status)
             tell(pb.GenerateEvent(refusal=_refusal(error)))
         except EngineDown as error:
+            worker.tally.count("failed")
             return str(error)
         except asyncio.CancelledError:
+            worker.tally.count("cancelled")
             log.info("cancelled")
             raise
         else:
             tell(pb.GenerateEvent(outcome=outcome))
+            worker.tally.count("served", outcome)
             worker.publisher.note_request()
             log.info(
                 "served",
@@ -153,30 +160,24 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         ):
             raise TurnedAway
 
-    async def _slot(self, number: int, context: rpc.Context) -> tuple[SlotCache, Slot]:
-        cache = await self._running(context)
+    async def _slot(self, cache: SlotCache, number: int, context: rpc.Context) -> Slot:
         if number >= len(cache.slots):
             await context.abort(grpc.StatusCode.NOT_FOUND, f"the engine has {len(cache.slots)} slots")
         if not cache.engine.facts.layout:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "this engine's state cannot be stored")
-        return cache, cache.slots[number]
+        return cache.slots[number]
 
     async def SaveSlot(self, request: pb.SaveSlotRequest, context: rpc.Context) -> pb.SaveSlotResponse:
-        cache, slot = await self._slot(request.slot, context)
-        try:
-            await cache.save(slot)
-        except EngineDown as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        async with self._running(context) as cache:
+            await cache.save(slot := await self._slot(cache, request.slot, context))
         held = slot.held
         await self._archive.flush()
         return pb.SaveSlotResponse(stored_tokens=self._archive.store.match(held.namespace, held.tokens).length)
 
     async def RestoreSlot(self, request: pb.RestoreSlotRequest, context: rpc.Context) -> pb.RestoreSlotResponse:
-        cache, slot = await self._slot(request.slot, context)
-        try:
+        async with self._running(context) as cache:
+            slot = await self._slot(cache, request.slot, context)
             return pb.RestoreSlotResponse(restored_tokens=await cache.load(slot, Tokens(request.tokens)))
-        except EngineDown as error:
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
 
     async def WriteMetadata(self, request: pb.WriteMetadataRequest, context: rpc.Context) -> pb.WriteMetadataResponse:
         rpc.adopt_request_id(context)
@@ -237,16 +238,19 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             budget_seconds=3600,
             idle_seconds=request.idle_seconds,
         )
+        worker.misses.adopt(prefix.namespace, tokens)
         return pb.AdoptResponse(stored_tokens=self._stored(prefix))
 
     async def Explain(self, request: pb.ExplainRequest, context: rpc.Context) -> pb.ExplainResponse:
-        return pb.ExplainResponse()
+        found = [await self._worker.misses.explain(key) for key in request.keys]
+        return pb.ExplainResponse(explanations=filter(None, found))
 
     async def Recall(self, request: pb.RecallRequest, context: rpc.Context) -> pb.Recollection:
-        return pb.Recollection()
+        cache = self._worker.cache
+        return await self._worker.misses.recall(cache.engine if cache else None, request)
 
     async def Scrape(self, request: ScrapeRequest, context: rpc.Context) -> Metrics:
-        return Metrics()
+        return self._worker.tally.packed(self._worker.status())
 
     async def Drain(self, request: pb.DrainRequest, context: rpc.Context) -> pb.Status:
         rpc.adopt_request_id(context)

@@ -8,29 +8,41 @@ from collections.abc import Callable
 from contextlib import AbstractAsyncContextManager, suppress
 
 import grpc
+import psutil
 import structlog
 
 from kvmesh.cost import Rates
 from kvmesh.errors import SetupError
 from kvmesh.prefix import Name, chunk_names
-from kvmesh.tasks import Background, Notifier, race
+from kvmesh.tasks import Background, Notifier, in_thread, race
 from kvmesh.trust import Trust
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh.v1.indexer_pb2 import Member
 from kvmesh_worker import decisions
 from kvmesh_worker.archive import Archive
 from kvmesh_worker.engine import Engine, EngineDown, EngineFacts
+from kvmesh_worker.misses.inquiry import Inquiry
 from kvmesh_worker.peers import Peers
 from kvmesh_worker.publisher import Publisher
 from kvmesh_worker.slot_cache import SlotCache
 from kvmesh_worker.snapshots import Snapshots
 from kvmesh_worker.standby import Standby
+from kvmesh_worker.tally import Tally
 
 log = structlog.get_logger()
 
 _LONGEST_BACKOFF = 30
+_MEMORY_SECONDS = 5
 # Placement needs some rates for a model that is not loaded.
 _UNMEASURED = Rates(prefill=(0.001,), decode=0.01, save=0, restore=0, token_bytes=0)
+
+
+def _resident_bytes() -> int:
+    total, worker = 0, psutil.Process()
+    for process in (worker, *worker.children(recursive=True)):
+        with suppress(psutil.Error):
+            total += process.memory_info().rss
+    return total
 
 
 class Worker:
@@ -42,7 +54,9 @@ class Worker:
         self.changed = changed
         self.grace_seconds = grace
         self.publisher = Publisher(member, indexer, trust, archive.store, self._names_in_slots)
-        self.peers = Peers(member, trust, archive.store, self.publisher)
+        self.tally = Tally()
+        self.peers = Peers(member, trust, archive.store, self.publisher, self.tally)
+        self.misses = Inquiry(archive.store, self.peers)
         self.requests = Background()
         # None while no engine runs; the store is served to peers all the same.
         self.cache: SlotCache | None = None
@@ -50,6 +64,7 @@ class Worker:
         self.stopping = False
         self._facts: EngineFacts | None = None
         self._draining: asyncio.Task[None] | None = None
+        self._memory_bytes = 0
         self._sequence = itertools.count(1)
 
     @property
@@ -62,6 +77,7 @@ class Worker:
         store, facts, cache = self.archive.store, self._facts, self.cache
         status = pb.Status(worker=self.member, sequence=next(self._sequence), state=self.state, pid=os.getpid())
         status.store_bytes, status.store_quota_bytes = store.used_bytes, store.quota
+        status.memory_bytes = self._memory_bytes
         if facts:
             status.model, status.namespace, status.renderer = facts.model, facts.namespace, facts.renderer
             status.context, status.storage = facts.context, facts.storage
@@ -133,16 +149,24 @@ class Worker:
 
         self._facts = facts = engine.facts
         self.peers.sketch = facts.sketch
+        self.tally.engine_starts.inc()
+        self._memory_bytes = await in_thread(_resident_bytes)
         archive = Snapshots(self.archive, facts) if facts.snapshots else self.archive
         self.cache = cache = SlotCache(engine, archive, self.changed)
         cache.queue.open = not self._draining
         log.info("engine ready", model=facts.model, slots=facts.slots, context=facts.context, engine_pid=facts.pid)
         self.changed.notify()
         try:
-            await race(watch(), cache.keep_saving())
+            await race(watch(), cache.keep_saving(), self._watch_memory())
         finally:
             self.cache = None
             cache.queue.close()
+            self.changed.notify()
+
+    async def _watch_memory(self) -> None:
+        while True:
+            await asyncio.sleep(_MEMORY_SECONDS)
+            self._memory_bytes = await in_thread(_resident_bytes)
             self.changed.notify()
 
     async def drain(self) -> None:

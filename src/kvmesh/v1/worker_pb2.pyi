@@ -1189,6 +1189,7 @@ class Recollection(_message.Message):
     CLOSEST_FIELD_NUMBER: _builtins.int
     COMMON_TOKENS_FIELD_NUMBER: _builtins.int
     REASONED_TOKENS_FIELD_NUMBER: _builtins.int
+    LATER_TURN_FIELD_NUMBER: _builtins.int
     computed_tokens: _builtins.int
     """Leading tokens of the prompt that were computed before: in its namespace, and in any other."""
     foreign_tokens: _builtins.int
@@ -1198,6 +1199,8 @@ class Recollection(_message.Message):
     """Tokens that those two have in common, before and after they part."""
     reasoned_tokens: _builtins.int
     """If the reply to that prompt began with reasoning: the tokens of that reply."""
+    later_turn: _builtins.bool
+    """Whether that prompt followed an earlier turn of its conversation."""
     def __init__(
         self,
         *,
@@ -1206,10 +1209,11 @@ class Recollection(_message.Message):
         closest: _builtins.bytes = ...,
         common_tokens: _builtins.int = ...,
         reasoned_tokens: _builtins.int = ...,
+        later_turn: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["closest", b"closest", "common_tokens", b"common_tokens", "computed_tokens", b"computed_tokens", "foreign_tokens", b"foreign_tokens", "reasoned_tokens", b"reasoned_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closest", b"closest", "common_tokens", b"common_tokens", "computed_tokens", b"computed_tokens", "foreign_tokens", b"foreign_tokens", "later_turn", b"later_turn", "reasoned_tokens", b"reasoned_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

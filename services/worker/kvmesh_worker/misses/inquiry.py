@@ -1,0 +1,224 @@
+"""Watches requests, and works out why one missed when a router asks. For a plain hit it only notes the prompt."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+
+import msgspec
+
+from kvmesh.errors import ApiError
+from kvmesh.prefix import Name, Tokens, rewinds
+from kvmesh.tasks import in_thread
+from kvmesh.v1 import worker_pb2 as pb
+from kvmesh.v1.records_pb2 import Miss
+from kvmesh_worker.engine import Engine, EngineDown
+from kvmesh_worker.generation import Generation, Trail
+from kvmesh_worker.misses.causes import Difference
+from kvmesh_worker.misses.memory import Memory, Seen, merged, recollect
+from kvmesh_worker.misses.outline import Outline
+from kvmesh_worker.misses.reasons import Facts, Finding, reasoning_miss
+from kvmesh_worker.peers import Peers
+from kvmesh_worker.slot_cache import SlotCache
+from kvmesh_worker.slots import OPENING_TOKENS
+from kvmesh_worker.store.store import ChunkStore
+
+_MOST_EXPLANATIONS = 1000
+# A router asks within moments. What it has not asked for is dropped, since a case holds its whole request.
+_MOST_OPEN, _OPEN_SECONDS = 256, 60
+# For this long after a request has ended, the first tokens of others come before its explanation.
+_PATIENCE_SECONDS = 1
+# Rendering a token costs far less than a twentieth of computing it.
+_RENDERED_PER_COMPUTED = 20
+
+
+@dataclass(eq=False)
+class _Case:
+    cache: SlotCache
+    trail: Trail
+    facts: Facts
+    # The previous turn, if that ran here.
+    parent: Seen | None
+    earlier: list[Seen]
+    ended: float = field(default_factory=time.monotonic)
+
+
+async def _text(engine: Engine, tokens: Tokens) -> str:
+    body = await in_thread(lambda: msgspec.json.encode({"tokens": [token for token in tokens.ids() if token >= 0]}))
+    return str(msgspec.json.decode(await engine.query("/detokenize", body))["content"])
+
+
+class Inquiry:
+    def __init__(self, store: ChunkStore, peers: Peers) -> None:
+        self._store = store
+        self._peers = peers
+        self._memory = Memory([bytes.fromhex(file.stem) for file in store.folder.glob("[0-9a-f]" * 32 + ".sketch")])
+        self._memory.add_stored(store.tree, store.tree.leaves)
+        self._running: dict[bytes, asyncio.Event] = {}
+        self._open: dict[bytes, _Case] = {}
+        self._closed: dict[bytes, tuple[Seen, pb.Explanation]] = {}
+        self._working = asyncio.Lock()
+
+    def adopt(self, namespace: Name, tokens: Tokens) -> None:
+        """Remembers a prompt that a peer has handed over."""
+        if (match := self._store.match(namespace, tokens)).pieces:
+            self._memory.add_stored(self._store.tree, [match.last.name])
+
+    def forget(self, doomed: Callable[[Name, bytes | None], bool]) -> None:
+        """Drops prompts and excerpts. `doomed` gets a namespace, and its tenant unless only the store knew of it."""
+
+        def goes(seen: Seen) -> bool:
+            return doomed(seen.namespace, seen.owner[0] if seen.owner else None)
+
+        self._memory.forget(goes)
+        self._closed = {key: pair for key, pair in self._closed.items() if not goes(pair[0])}
+        self._open = {key: case for key, case in self._open.items() if not goes(_stub(case.trail))}
+        for case in self._open.values():
+            case.earlier = [seen for seen in case.earlier if not goes(seen)]
+
+    async def watch(self, cache: SlotCache, generation: Generation) -> pb.Outcome:
+        """Runs the request."""
+        key = generation.trail.message.key
+        ended = self._running[key] = asyncio.Event()
+        try:
+            outcome = await generation.run()
+            outcome.may_have_missed = self._note(cache, generation.trail, outcome, outcome.prompt_tokens)
+            return outcome
+        except asyncio.CancelledError:
+            # A client that gives up on a slow prompt is the one that most needs the reason.
+            if (expected := generation.expected).prompt_tokens and (job := generation.trail.job):
+                self._note(
+                    cache, generation.trail, expected, expected.prompt_tokens if job.replying_since else job.done
+                )
+            raise
+        finally:
+            self._running.pop(key, None)
+            ended.set()
+
+    def _note(self, cache: SlotCache, trail: Trail, outcome: pb.Outcome, done: int) -> bool:
+        """Remembers the first `done` tokens of the prompt, and returns whether the request may have missed."""
+        if not trail.job:
+            return False
+        message, namespace, prompt, reused = trail.message, trail.namespace, trail.prompt, outcome.reused_tokens
+        header = cache.engine.facts.header_tokens if trail.request.chat else 0
+        # Within a JSON string the quotes would be escaped.
+        replies = bytes(trail.request.fields.get("messages", b"")).count(b'"assistant"')
+        storable, rates = bool(trail.job.prompt) and not (prompt and prompt.media), cache.meter.rates
+        length = outcome.prompt_tokens
+        facts = Facts(length, reused, trail.offered, storable or not prompt, rewinds(namespace), header, replies, rates)
+        if prompt:
+            parent, tokens = self._memory.extended_by(namespace, prompt.tokens, header), prompt.tokens[:done]
+        else:
+            parent = self._memory.with_turn(namespace, message.previous_turn)
+            tokens = parent.tokens[:reused] if parent else Tokens()
+        follows = bool(parent and reused >= parent.length - facts.slack and replies <= parent.replies + 1)
+        if parent and follows:
+            missed = facts.dropped_reasoning(parent.length, parent.reasoned)
+        else:
+            missed = length - reused > 1
+        if missed and message.key:
+            earlier = self._memory.of((message.tenant, message.salt), namespace, trail.job.started)
+            self._open[message.key] = case = _Case(cache, trail, facts, parent if follows else None, earlier)
+            while len(self._open) > _MOST_OPEN or next(iter(self._open.values())).ended < case.ended - _OPEN_SECONDS:
+                del self._open[next(iter(self._open))]
+        seen = Seen(
+            namespace,
+            tokens,
+            len(tokens) if prompt else done,
+            owner=(message.tenant, message.salt),
+            request=None if prompt else trail.request,
+            turn=message.turn,
+            replies=replies,
+            reasoned=outcome.generated_tokens if trail.reasoned else 0,
+            later_turn=bool(parent and (parent.later_turn or replies > parent.replies)),
+            ended=time.monotonic(),
+        )
+        superseded = parent and seen.length >= parent.length and (follows or not parent.request)
+        self._memory.add(seen, replacing=parent if superseded else None)
+        return missed
+
+    async def explain(self, key: bytes) -> pb.Explanation | None:
+        if running := self._running.get(key):
+            await running.wait()
+        if case := self._open.get(key):
+            cache = case.cache
+            while any(not job.replying_since for job in cache.jobs):
+                if (left := case.ended + _PATIENCE_SECONDS - time.monotonic()) <= 0:
+                    break
+                await asyncio.sleep(min(left, 0.05))
+            async with self._working:
+                explanation = await self._work_out(case) if key in self._open else None
+                # Unless it has been forgotten meanwhile.
+                if self._open.pop(key, None) and explanation:
+                    explanation.key = key
+                    self._closed[key] = _stub(case.trail), explanation
+                    if len(self._closed) > _MOST_EXPLANATIONS:
+                        del self._closed[next(iter(self._closed))]
+        return self._closed[key][1] if key in self._closed else None
+
+    async def _work_out(self, case: _Case) -> pb.Explanation | None:
+        engine, trail, facts = case.cache.engine, case.trail, case.facts
+        if case.parent:
+            return _explanation(await in_thread(reasoning_miss, facts, trail.request.fields))
+        try:
+            prompt = (trail.prompt or await engine.render(trail.request)).tokens
+        except (ApiError, EngineDown):
+            return None
+        assert trail.job
+        request = pb.RecallRequest(
+            prompt=pb.Prefix(namespace=trail.namespace, tokens=prompt.packed),
+            tenant=trail.message.tenant,
+            salt=trail.message.salt,
+            reused_tokens=facts.reused,
+            age_seconds=time.monotonic() - trail.job.started,
+        )
+        ours, theirs = await asyncio.gather(_recollect(engine, case.earlier, request), self._peers.recall(request))
+        finding = await in_thread(Finding.of, facts, prompt, merged([ours, *theirs]))
+        if finding.continues and facts.dropped_reasoning(len(finding.closest), finding.recollection.reasoned_tokens):
+            return _explanation(await in_thread(reasoning_miss, facts, trail.request.fields))
+        if not finding.needs_text:
+            return _explanation(finding.miss(None))
+        earlier = text = ""
+        with suppress(ApiError, EngineDown):
+            earlier, text = await _text(engine, finding.closest), await _text(engine, prompt)
+
+        def conclude() -> pb.Explanation | None:
+            outline = Outline.of_chat(trail.request.fields, text) if trail.request.chat else Outline()
+            difference = Difference(earlier, text, outline)
+            return _explanation(finding.miss(difference), difference)
+
+        return await in_thread(conclude)
+
+    async def recall(self, engine: Engine | None, request: pb.RecallRequest) -> pb.Recollection:
+        before = time.monotonic() - request.age_seconds
+        return await _recollect(
+            engine, self._memory.of((request.tenant, request.salt), request.prompt.namespace, before), request
+        )
+
+
+def _stub(trail: Trail) -> Seen:
+    """Says whose a request was, without its prompt."""
+    return Seen(trail.namespace, Tokens(), 0, (trail.message.tenant, trail.message.salt))
+
+
+def _explanation(miss: Miss | None, difference: Difference | None = None) -> pb.Explanation | None:
+    if not (miss and miss.cause and difference):
+        return miss and pb.Explanation(miss=miss)
+    (before, after), part = difference.excerpts, difference.part
+    return pb.Explanation(miss=miss, private=Miss(before=before, after=after, where=part and part.label(private=True)))
+
+
+async def _recollect(engine: Engine | None, earlier: Sequence[Seen], request: pb.RecallRequest) -> pb.Recollection:
+    """First renders the likeliest of the prompts that ran unrendered, as far as the size of the miss justifies."""
+    prompt = Tokens(request.prompt.tokens)
+    allowance = 2 * len(prompt) + _RENDERED_PER_COMPUTED * (len(prompt) - request.reused_tokens)
+    unrendered = {seen: prompt.shared_with(seen.tokens) for seen in earlier if seen.request}
+    for seen in sorted(unrendered, key=lambda seen: -unrendered[seen]):
+        # If it parts from the prompt before reuse ended, the rest of it explains nothing.
+        relevant = unrendered[seen] >= min(len(seen.tokens), request.reused_tokens - OPENING_TOKENS)
+        if engine and seen.request and relevant and seen.length <= allowance:
+            allowance -= seen.length
+            with suppress(ApiError, EngineDown):
+                seen.complete((await engine.render(seen.request)).tokens)
+    return await in_thread(recollect, earlier, request.prompt.namespace, prompt, request.reused_tokens)

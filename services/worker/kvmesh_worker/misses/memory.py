@@ -1,0 +1,149 @@
+"""The prompts that a worker has computed lately, whether or not their state is still there. No I/O."""
+
+import heapq
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+
+from kvmesh.prefix import Name, Tokens, scoped
+from kvmesh.v1 import worker_pb2 as pb
+from kvmesh_worker.engine import Request
+from kvmesh_worker.misses import likeness
+from kvmesh_worker.slots import OPENING_TOKENS
+from kvmesh_worker.store.tree import ChunkTree
+
+MOST_PROMPTS = 1024
+MOST_BYTES = 64 << 20
+_FINALISTS = 3
+
+# A tenant and a salt.
+Owner = tuple[bytes, bytes]
+
+
+@dataclass(eq=False)
+class Seen:
+    """A prompt. It stands for the earlier turns of its conversation too."""
+
+    namespace: Name
+    # Only its beginning, while there is a `request`.
+    tokens: Tokens
+    length: int
+    # None for one that was found in the store, which knows namespaces only.
+    owner: Owner | None = None
+    # If it ran without being rendered.
+    request: Request | None = field(default=None, repr=False)
+    turn: bytes = b""
+    # Its messages from the assistant.
+    replies: float = math.inf
+    # The tokens of its reply, if that began with reasoning.
+    reasoned: int = 0
+    # Whether it followed another request.
+    later_turn: bool = False
+    ended: float = -math.inf
+    size: int = field(init=False)
+
+    def __post_init__(self) -> None:
+        # The tokens, their runs and the request.
+        self.size = 8 * self.length + (sum(map(len, self.request.fields.values())) if self.request else 0)
+
+    @cached_property
+    def runs(self) -> likeness.Runs:
+        return np.sort(likeness.runs(self.tokens))
+
+    def complete(self, tokens: Tokens) -> None:
+        self.tokens, self.request = tokens, None
+        vars(self).pop("runs", None)
+
+
+class Memory:
+    def __init__(self, roots: Collection[Name] = ()) -> None:
+        """`roots` are the namespaces of the engines that have used the store."""
+        self._roots = roots
+        # The oldest first.
+        self._prompts: dict[Seen, None] = {}
+        self._bytes = 0
+
+    def add(self, seen: Seen, *, replacing: Seen | None = None) -> None:
+        if seen.size > MOST_BYTES // 2:
+            return
+        if replacing in self._prompts:
+            self._remove(replacing)
+        self._prompts[seen] = None
+        self._bytes += seen.size
+        while self._bytes > MOST_BYTES or len(self._prompts) > MOST_PROMPTS:
+            self._remove(next(iter(self._prompts)))
+
+    def _remove(self, seen: Seen) -> None:
+        del self._prompts[seen]
+        self._bytes -= seen.size
+
+    def add_stored(self, tree: ChunkTree, ends: Iterable[Name]) -> None:
+        """Adds the prompts of the sequences that end with these chunks, as far as they fit, the last used first."""
+        found, room = [], MOST_BYTES
+        for name in heapq.nlargest(MOST_PROMPTS, ends, key=tree.used.__getitem__):
+            chunk = tree.chunks[name]
+            tokens = tree.tokens_to(name)[: chunk.prompt_end]
+            found.append(Seen(chunk.namespace, tokens, len(tokens)))
+            if (room := room - found[-1].size) < 0:
+                break
+        for seen in reversed(found):
+            self.add(seen)
+
+    def forget(self, doomed: Callable[[Seen], bool]) -> None:
+        for seen in list(filter(doomed, self._prompts)):
+            self._remove(seen)
+
+    def of(self, owner: Owner, namespace: Name, before: float) -> list[Seen]:
+        """The owner's prompts that had ended by then, in any namespace, the latest first."""
+        kin = {namespace, *(scoped(root, *owner) for root in self._roots)}
+        prompts = (seen for seen in reversed(self._prompts) if seen.ended <= before)
+        return [seen for seen in prompts if (seen.owner == owner if seen.owner else seen.namespace in kin)]
+
+    def with_turn(self, namespace: Name, turn: bytes) -> Seen | None:
+        return next(
+            (seen for seen in reversed(self._prompts) if (seen.turn, seen.namespace) == (turn, namespace)), None
+        )
+
+    def extended_by(self, namespace: Name, prompt: Tokens, header: int) -> Seen | None:
+        """The longest prompt that this one begins with, but for its last `header` tokens, and as far as it is known."""
+
+        def extended(seen: Seen) -> bool:
+            stem = memoryview(seen.tokens.packed).cast("i")[: max(1, seen.length - header)]
+            return bool(stem) and prompt.packed.startswith(stem)
+
+        found = (seen for seen in self._prompts if seen.namespace == namespace and extended(seen))
+        return max(found, key=lambda seen: seen.length, default=None)
+
+
+def recollect(earlier: Sequence[Seen], namespace: Name, prompt: Tokens, reused: int) -> pb.Recollection:
+    """`earlier` has the latest first, which wins a tie."""
+    shared = {seen: prompt.shared_with(seen.tokens) for seen in earlier}
+    ours = [seen for seen in earlier if seen.namespace == namespace]
+    found = pb.Recollection(
+        computed_tokens=max((shared[seen] for seen in ours), default=0),
+        foreign_tokens=max((shared[seen] for seen in earlier if seen.namespace != namespace), default=0),
+    )
+    # One that parts from the prompt well before its reuse ended is not what ended it.
+    suspects = [seen for seen in ours if shared[seen] >= reused - OPENING_TOKENS]
+    rest = likeness.runs(prompt[reused:])
+
+    def estimate(seen: Seen) -> int:
+        return shared[seen] + likeness.sampled(rest[max(0, shared[seen] - reused) :], seen.runs)
+
+    for seen in heapq.nlargest(_FINALISTS, suspects, key=estimate):
+        common = shared[seen] + likeness.compare(prompt, seen.tokens, likeness.RUN_TOKENS).overlap
+        if common > found.common_tokens:
+            found.closest, found.common_tokens = seen.tokens.packed, common
+            found.reasoned_tokens, found.later_turn = seen.reasoned, seen.later_turn
+    return found
+
+
+def merged(recollections: Sequence[pb.Recollection]) -> pb.Recollection:
+    best = pb.Recollection()
+    best.CopyFrom(max(recollections, key=lambda each: each.common_tokens))
+    best.computed_tokens = max(each.computed_tokens for each in recollections)
+    best.foreign_tokens = max(each.foreign_tokens for each in recollections)
+    return best
