@@ -8,7 +8,7 @@ from contextlib import closing
 import pytest
 from msgspec import Raw
 
-from harness.conversations import common_length, reused, system, text, user
+from harness.conversations import common_length, system, text, user
 from harness.fleet import SlowLink, worker_id
 from harness.processes import Up, eventually, free_port
 from kvmesh.prefix import Tokens, scoped
@@ -189,14 +189,21 @@ def test_a_completion_diverges_at_the_exact_token(shared_mesh):
     assert found["tokens"] == len(tokens[1]) - found["position"]
 
 
+def test_a_new_date_is_named_although_another_conversation_has_computed_the_system_prompt(ask):
+    old, new = (said("system", f"Today is 2027-01-0{day}. {RULES}") for day in (1, 2))
+    ask([old, *history(2)])
+    assert ask([new, user("the day's first")])["cause"] == "date"
+    assert ask([new, *history(3)])["cause"] == "date"
+
+
 def test_a_client_that_leaves_gets_its_reason_all_the_same(shared_mesh, ask, request):
     ask([said("system", f"At 10:15. {RULES}"), user(1)])
     body = {"messages": [said("system", f"At 10:16. {RULES}"), user(1)], "cache_salt": request.node.name}
     body |= {"max_tokens": 3000, "ignore_eos": True, "stream": True}
     with shared_mesh.http.stream("POST", "/v1/chat/completions", json=body) as response:
         next(response.iter_lines())
-    found = eventually(lambda: shared_mesh.http.get(f"/v1/requests/{response.headers['x-request-id']}").json().get("miss"))
-    assert found["cause"] == "date"
+    path = f"/v1/requests/{response.headers['x-request-id']}"
+    assert eventually(lambda: shared_mesh.http.get(path).json().get("miss"))["cause"] == "date"
 
 
 def test_only_a_tenant_is_compared_with_its_prompts_and_reads_their_text(shared_mesh):
@@ -232,7 +239,8 @@ def test_restarts_keep_divergences_and_show_changed_settings_and_a_full_store(st
 
     miss(mesh := restarted(), dated(1))
     mesh.stop()
-    assert miss(mesh := restarted(), dated(2))["cause"] == "date"
+    mesh = restarted()
+    assert miss(mesh, dated(2))["cause"] == "date"
     mesh.stop()
     mesh = restarted("--rope-freq-base", "5000", cache_size="2MB", staging_size=0)
     found = miss(mesh, dated(2))
@@ -255,7 +263,7 @@ def test_state_that_cannot_be_cut_is_unsupported_where_it_has_no_checkpoint(up):
 
 def test_misses_and_records_are_fleet_wide(fleet):
     port = free_port()
-    with closing(SlowLink(port, 50_000)) as link:
+    with closing(SlowLink(port, 600_000)) as link:
         first = fleet.add_worker(port=port, advertise=f"127.0.0.1:{link.port}", ctx=1024)
         one, document = fleet.add_router().ready(), [user("document", 250)]
         one.chat([said("system", f"Request a41f09c2. {RULES}"), user(1)])
@@ -345,5 +353,5 @@ def test_the_memory_of_prompts_is_bounded_and_keeps_tenants_apart():
     kept = fill(200, len(long))
     assert memory.MOST_BYTES / 2 < sum(len(each.tokens.packed) + each.runs.nbytes for each in kept) <= memory.MOST_BYTES
     assert prompts.of(bob, scoped(root, *bob), 0) == prompts.of((b"", b""), root, 0) == []
-    prompts.forget(lambda seen: seen.namespace == scoped(root, *ann))
+    prompts.forget(lambda namespace: namespace == scoped(root, *ann))
     assert prompts.of(ann, scoped(root, *ann), 0) == []

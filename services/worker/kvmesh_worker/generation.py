@@ -67,6 +67,7 @@ class Generation:
         self._arrived = time.monotonic() - message.waited_seconds
         self._queue_seconds = queue_seconds - message.waited_seconds
         self._namespace = scoped(self._engine.namespace_of(request), message.tenant, message.salt)
+        cache.archive.owners.note_tenant(self._namespace, message.tenant)
         rendering = message.rendering
         self._prompt = Prompt(Tokens(rendering.tokens), rendering.media) if message.HasField("rendering") else None
         self.trail = Trail(message, request, self._namespace)

@@ -34,7 +34,7 @@ if TYPE_CHECKING:
 log = structlog.get_logger()
 
 _MOST_ASKED = 8
-_RECALL_SECONDS = 3
+_RECALL_SECONDS = 5
 _FAULTS = (grpc.aio.AioRpcError, DamagedChunk, transfer.TooSlow, OSError)
 
 

@@ -148,6 +148,7 @@ class Worker:
                 log.error("restarting the engine", reason=reason)
 
         self._facts = facts = engine.facts
+        self.archive.owners.note_model(facts.namespace, facts.model)
         self.peers.sketch = facts.sketch
         self.tally.engine_starts.inc()
         self._memory_bytes = await in_thread(_resident_bytes)

@@ -22,7 +22,8 @@ _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE
 # Letters mixed with digits, a long number, or any value that is labelled as an id.
 _ID = re.compile(
     r"""\b(?=[\w-]*\d)(?:[0-9a-f]{6,}|[\w-]{12,})\b | \b[0-9a-f]{8,}\b
-    | (?:\b|_|(?-i:(?=I)))(?:id|uuid|nonce|session|request|trace|run)\b["']?(?:\ ?[:=\#]\ ?["']?[\w-]+|\ [\w-]*\d[\w-]*)""",
+    | (?:\b|_|(?-i:(?=I)))(?:id|uuid|nonce|session|request|trace)\b["']?
+      (?:\ ?[:=\#]\ ?["']?[\w-]+|\ [\w-]*\d[\w-]*)""",
     re.IGNORECASE | re.VERBOSE | re.ASCII,
 )
 _THOUGHT = re.compile(

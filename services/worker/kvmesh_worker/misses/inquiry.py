@@ -16,12 +16,12 @@ from kvmesh.v1.records_pb2 import Miss
 from kvmesh_worker.engine import Engine, EngineDown
 from kvmesh_worker.generation import Generation, Trail
 from kvmesh_worker.misses.causes import Difference
-from kvmesh_worker.misses.memory import Memory, Seen, merged, recollect
+from kvmesh_worker.misses.memory import Memory, Seen
 from kvmesh_worker.misses.outline import Outline
 from kvmesh_worker.misses.reasons import Facts, Finding, reasoning_miss
+from kvmesh_worker.misses.recollection import merged, recollect
 from kvmesh_worker.peers import Peers
 from kvmesh_worker.slot_cache import SlotCache
-from kvmesh_worker.slots import OPENING_TOKENS
 from kvmesh_worker.store.store import ChunkStore
 
 _MOST_EXPLANATIONS = 1000
@@ -38,10 +38,24 @@ class _Case:
     cache: SlotCache
     trail: Trail
     facts: Facts
-    # The previous turn, if that ran here.
-    parent: Seen | None
+    # Whether it reused the whole prompt of its previous turn, so that only the reply to that is in question.
+    follows: bool
     earlier: list[Seen]
     ended: float = field(default_factory=time.monotonic)
+
+
+def _facts(cache: SlotCache, trail: Trail, outcome: pb.Outcome) -> Facts:
+    return Facts(
+        length=outcome.prompt_tokens,
+        reused=outcome.reused_tokens,
+        offered=trail.offered,
+        storable=not trail.prompt or bool(trail.job and trail.job.prompt and not trail.prompt.media),
+        rewinds=rewinds(trail.namespace),
+        header=cache.engine.facts.header_tokens if trail.request.chat else 0,
+        # Within a JSON string the quotes would be escaped.
+        replies=bytes(trail.request.fields.get("messages", b"")).count(b'"assistant"'),
+        rates=cache.meter.rates,
+    )
 
 
 async def _text(engine: Engine, tokens: Tokens) -> str:
@@ -57,7 +71,7 @@ class Inquiry:
         self._memory.add_stored(store.tree, store.tree.leaves)
         self._running: dict[bytes, asyncio.Event] = {}
         self._open: dict[bytes, _Case] = {}
-        self._closed: dict[bytes, tuple[Seen, pb.Explanation]] = {}
+        self._closed: dict[bytes, tuple[Name, pb.Explanation]] = {}
         self._working = asyncio.Lock()
 
     def adopt(self, namespace: Name, tokens: Tokens) -> None:
@@ -65,63 +79,48 @@ class Inquiry:
         if (match := self._store.match(namespace, tokens)).pieces:
             self._memory.add_stored(self._store.tree, [match.last.name])
 
-    def forget(self, doomed: Callable[[Name, bytes | None], bool]) -> None:
-        """Drops prompts and excerpts. `doomed` gets a namespace, and its tenant unless only the store knew of it."""
-
-        def goes(seen: Seen) -> bool:
-            return doomed(seen.namespace, seen.owner[0] if seen.owner else None)
-
-        self._memory.forget(goes)
-        self._closed = {key: pair for key, pair in self._closed.items() if not goes(pair[0])}
-        self._open = {key: case for key, case in self._open.items() if not goes(_stub(case.trail))}
+    def forget(self, doomed: Callable[[Name], bool]) -> None:
+        """Drops the prompts and excerpts of those namespaces."""
+        self._memory.forget(doomed)
+        self._closed = {key: pair for key, pair in self._closed.items() if not doomed(pair[0])}
+        self._open = {key: case for key, case in self._open.items() if not doomed(case.trail.namespace)}
         for case in self._open.values():
-            case.earlier = [seen for seen in case.earlier if not goes(seen)]
+            case.earlier = [seen for seen in case.earlier if not doomed(seen.namespace)]
 
     async def watch(self, cache: SlotCache, generation: Generation) -> pb.Outcome:
         """Runs the request."""
-        key = generation.trail.message.key
-        ended = self._running[key] = asyncio.Event()
+        trail = generation.trail
+        ended = self._running[trail.message.key] = asyncio.Event()
         try:
             outcome = await generation.run()
-            outcome.may_have_missed = self._note(cache, generation.trail, outcome, outcome.prompt_tokens)
+            outcome.may_have_missed = self._note(cache, trail, outcome, outcome.prompt_tokens)
             return outcome
         except asyncio.CancelledError:
             # A client that gives up on a slow prompt is the one that most needs the reason.
-            if (expected := generation.expected).prompt_tokens and (job := generation.trail.job):
-                self._note(
-                    cache, generation.trail, expected, expected.prompt_tokens if job.replying_since else job.done
-                )
+            if job := trail.job:
+                expected = generation.expected
+                computed = job.done if job.done > expected.reused_tokens else 0
+                self._note(cache, trail, expected, expected.prompt_tokens if job.replying_since else computed)
             raise
         finally:
-            self._running.pop(key, None)
+            self._running.pop(trail.message.key, None)
             ended.set()
 
     def _note(self, cache: SlotCache, trail: Trail, outcome: pb.Outcome, done: int) -> bool:
         """Remembers the first `done` tokens of the prompt, and returns whether the request may have missed."""
         if not trail.job:
             return False
-        message, namespace, prompt, reused = trail.message, trail.namespace, trail.prompt, outcome.reused_tokens
-        header = cache.engine.facts.header_tokens if trail.request.chat else 0
-        # Within a JSON string the quotes would be escaped.
-        replies = bytes(trail.request.fields.get("messages", b"")).count(b'"assistant"')
-        storable, rates = bool(trail.job.prompt) and not (prompt and prompt.media), cache.meter.rates
-        length = outcome.prompt_tokens
-        facts = Facts(length, reused, trail.offered, storable or not prompt, rewinds(namespace), header, replies, rates)
+        message, namespace, prompt, facts = trail.message, trail.namespace, trail.prompt, _facts(cache, trail, outcome)
         if prompt:
-            parent, tokens = self._memory.extended_by(namespace, prompt.tokens, header), prompt.tokens[:done]
+            parent, tokens = self._memory.extended_by(namespace, prompt.tokens, facts.header), prompt.tokens[:done]
         else:
             parent = self._memory.with_turn(namespace, message.previous_turn)
-            tokens = parent.tokens[:reused] if parent else Tokens()
-        follows = bool(parent and reused >= parent.length - facts.slack and replies <= parent.replies + 1)
-        if parent and follows:
-            missed = facts.dropped_reasoning(parent.length, parent.reasoned)
-        else:
-            missed = length - reused > 1
+            tokens = parent.tokens[: facts.reused] if parent else Tokens()
+        follows = bool(parent and facts.reused >= parent.length - facts.slack and facts.replies <= parent.replies + 1)
+        missed = facts.dropped_reasoning(parent.length, parent.reasoned) if parent and follows else facts.computed > 1
         if missed and message.key:
             earlier = self._memory.of((message.tenant, message.salt), namespace, trail.job.started)
-            self._open[message.key] = case = _Case(cache, trail, facts, parent if follows else None, earlier)
-            while len(self._open) > _MOST_OPEN or next(iter(self._open.values())).ended < case.ended - _OPEN_SECONDS:
-                del self._open[next(iter(self._open))]
+            self._open_case(message.key, _Case(cache, trail, facts, follows, earlier))
         seen = Seen(
             namespace,
             tokens,
@@ -129,14 +128,19 @@ class Inquiry:
             owner=(message.tenant, message.salt),
             request=None if prompt else trail.request,
             turn=message.turn,
-            replies=replies,
+            replies=facts.replies,
             reasoned=outcome.generated_tokens if trail.reasoned else 0,
-            later_turn=bool(parent and (parent.later_turn or replies > parent.replies)),
+            later_turn=bool(parent and (parent.later_turn or facts.replies > parent.replies)),
             ended=time.monotonic(),
         )
         superseded = parent and seen.length >= parent.length and (follows or not parent.request)
         self._memory.add(seen, replacing=parent if superseded else None)
         return missed
+
+    def _open_case(self, key: bytes, case: _Case) -> None:
+        self._open[key] = case
+        while len(self._open) > _MOST_OPEN or next(iter(self._open.values())).ended < case.ended - _OPEN_SECONDS:
+            del self._open[next(iter(self._open))]
 
     async def explain(self, key: bytes) -> pb.Explanation | None:
         if running := self._running.get(key):
@@ -152,14 +156,14 @@ class Inquiry:
                 # Unless it has been forgotten meanwhile.
                 if self._open.pop(key, None) and explanation:
                     explanation.key = key
-                    self._closed[key] = _stub(case.trail), explanation
+                    self._closed[key] = case.trail.namespace, explanation
                     if len(self._closed) > _MOST_EXPLANATIONS:
                         del self._closed[next(iter(self._closed))]
         return self._closed[key][1] if key in self._closed else None
 
     async def _work_out(self, case: _Case) -> pb.Explanation | None:
         engine, trail, facts = case.cache.engine, case.trail, case.facts
-        if case.parent:
+        if case.follows:
             return _explanation(await in_thread(reasoning_miss, facts, trail.request.fields))
         try:
             prompt = (trail.prompt or await engine.render(trail.request)).tokens
@@ -174,7 +178,7 @@ class Inquiry:
             age_seconds=time.monotonic() - trail.job.started,
         )
         ours, theirs = await asyncio.gather(_recollect(engine, case.earlier, request), self._peers.recall(request))
-        finding = await in_thread(Finding.of, facts, prompt, merged([ours, *theirs]))
+        finding = await in_thread(lambda: Finding.of(facts, prompt, merged([ours, *theirs], prompt)))
         if finding.continues and facts.dropped_reasoning(len(finding.closest), finding.recollection.reasoned_tokens):
             return _explanation(await in_thread(reasoning_miss, facts, trail.request.fields))
         if not finding.needs_text:
@@ -197,27 +201,23 @@ class Inquiry:
         )
 
 
-def _stub(trail: Trail) -> Seen:
-    """Says whose a request was, without its prompt."""
-    return Seen(trail.namespace, Tokens(), 0, (trail.message.tenant, trail.message.salt))
-
-
 def _explanation(miss: Miss | None, difference: Difference | None = None) -> pb.Explanation | None:
     if not (miss and miss.cause and difference):
         return miss and pb.Explanation(miss=miss)
-    (before, after), part = difference.excerpts, difference.part
-    return pb.Explanation(miss=miss, private=Miss(before=before, after=after, where=part and part.label(private=True)))
+    before, after = difference.excerpts
+    where = difference.part.label(private=True) if difference.part else None
+    return pb.Explanation(miss=miss, private=Miss(before=before, after=after, where=where))
 
 
 async def _recollect(engine: Engine | None, earlier: Sequence[Seen], request: pb.RecallRequest) -> pb.Recollection:
     """First renders the likeliest of the prompts that ran unrendered, as far as the size of the miss justifies."""
     prompt = Tokens(request.prompt.tokens)
-    allowance = 2 * len(prompt) + _RENDERED_PER_COMPUTED * (len(prompt) - request.reused_tokens)
+    computed = len(prompt) - request.reused_tokens
+    # The addition lets a short edit at the end of a long conversation be compared with that conversation.
+    allowance = _RENDERED_PER_COMPUTED * computed + 2 * len(prompt)
     unrendered = {seen: prompt.shared_with(seen.tokens) for seen in earlier if seen.request}
     for seen in sorted(unrendered, key=lambda seen: -unrendered[seen]):
-        # If it parts from the prompt before reuse ended, the rest of it explains nothing.
-        relevant = unrendered[seen] >= min(len(seen.tokens), request.reused_tokens - OPENING_TOKENS)
-        if engine and seen.request and relevant and seen.length <= allowance:
+        if engine and seen.request and seen.length <= allowance:
             allowance -= seen.length
             with suppress(ApiError, EngineDown):
                 seen.complete((await engine.render(seen.request)).tokens)

@@ -2,22 +2,20 @@
 
 import heapq
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
 
 from kvmesh.prefix import Name, Tokens, scoped
-from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_worker.engine import Request
 from kvmesh_worker.misses import likeness
-from kvmesh_worker.slots import OPENING_TOKENS
+from kvmesh_worker.slots import BOUNDARY_MARGIN
 from kvmesh_worker.store.tree import ChunkTree
 
 MOST_PROMPTS = 1024
 MOST_BYTES = 64 << 20
-_FINALISTS = 3
 
 # A tenant and a salt.
 Owner = tuple[bytes, bytes]
@@ -67,7 +65,7 @@ class Memory:
         self._bytes = 0
 
     def add(self, seen: Seen, *, replacing: Seen | None = None) -> None:
-        if seen.size > MOST_BYTES // 2:
+        if not seen.length or seen.size > MOST_BYTES // 2:
             return
         if replacing in self._prompts:
             self._remove(replacing)
@@ -92,8 +90,8 @@ class Memory:
         for seen in reversed(found):
             self.add(seen)
 
-    def forget(self, doomed: Callable[[Seen], bool]) -> None:
-        for seen in list(filter(doomed, self._prompts)):
+    def forget(self, doomed: Callable[[Name], bool]) -> None:
+        for seen in [seen for seen in self._prompts if doomed(seen.namespace)]:
             self._remove(seen)
 
     def of(self, owner: Owner, namespace: Name, before: float) -> list[Seen]:
@@ -111,39 +109,9 @@ class Memory:
         """The longest prompt that this one begins with, but for its last `header` tokens, and as far as it is known."""
 
         def extended(seen: Seen) -> bool:
-            stem = memoryview(seen.tokens.packed).cast("i")[: max(1, seen.length - header)]
-            return bool(stem) and prompt.packed.startswith(stem)
+            stem = memoryview(seen.tokens.packed).cast("i")[: max(0, seen.length - header)]
+            # Any prompt may begin with a few given tokens.
+            return len(stem) > BOUNDARY_MARGIN and prompt.packed.startswith(stem)
 
         found = (seen for seen in self._prompts if seen.namespace == namespace and extended(seen))
         return max(found, key=lambda seen: seen.length, default=None)
-
-
-def recollect(earlier: Sequence[Seen], namespace: Name, prompt: Tokens, reused: int) -> pb.Recollection:
-    """`earlier` has the latest first, which wins a tie."""
-    shared = {seen: prompt.shared_with(seen.tokens) for seen in earlier}
-    ours = [seen for seen in earlier if seen.namespace == namespace]
-    found = pb.Recollection(
-        computed_tokens=max((shared[seen] for seen in ours), default=0),
-        foreign_tokens=max((shared[seen] for seen in earlier if seen.namespace != namespace), default=0),
-    )
-    # One that parts from the prompt well before its reuse ended is not what ended it.
-    suspects = [seen for seen in ours if shared[seen] >= reused - OPENING_TOKENS]
-    rest = likeness.runs(prompt[reused:])
-
-    def estimate(seen: Seen) -> int:
-        return shared[seen] + likeness.sampled(rest[max(0, shared[seen] - reused) :], seen.runs)
-
-    for seen in heapq.nlargest(_FINALISTS, suspects, key=estimate):
-        common = shared[seen] + likeness.compare(prompt, seen.tokens, likeness.RUN_TOKENS).overlap
-        if common > found.common_tokens:
-            found.closest, found.common_tokens = seen.tokens.packed, common
-            found.reasoned_tokens, found.later_turn = seen.reasoned, seen.later_turn
-    return found
-
-
-def merged(recollections: Sequence[pb.Recollection]) -> pb.Recollection:
-    best = pb.Recollection()
-    best.CopyFrom(max(recollections, key=lambda each: each.common_tokens))
-    best.computed_tokens = max(each.computed_tokens for each in recollections)
-    best.foreign_tokens = max(each.foreign_tokens for each in recollections)
-    return best

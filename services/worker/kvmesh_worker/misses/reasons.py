@@ -51,6 +51,10 @@ class Facts:
     rates: Rates
 
     @property
+    def computed(self) -> int:
+        return self.length - self.reused
+
+    @property
     def slack(self) -> int:
         """The end of a prompt that even its next turn need not reuse."""
         return self.header + BOUNDARY_MARGIN
@@ -74,7 +78,7 @@ def reasoning_miss(facts: Facts, fields: Mapping[str, Raw]) -> Miss | None:
     if index is None or (messages[index].get("reasoning_content") and not facts.rewinds):
         return None
     sizes = [len(msgspec.json.encode({**message, "reasoning_content": ""})) for message in messages[index:]]
-    reply_tokens = max(1, (facts.length - facts.reused) * sizes[0] // sum(sizes))
+    reply_tokens = max(1, facts.computed * sizes[0] // sum(sizes))
     miss = facts.miss("diverged", facts.reused, facts.reused + reply_tokens, "reasoning")
     miss.where = f"messages[{index}] (assistant)"
     return miss
@@ -97,7 +101,9 @@ class Finding:
     @property
     def continues(self) -> bool:
         """Whether the prompt repeats the closest one, or is a later turn of it."""
-        position, spare = self.comparison.position, self.facts.slack if self.facts.replies else 1
+        facts, position = self.facts, self.comparison.position
+        # Two first questions may differ only in their last word.
+        spare = 1 if facts.header and not facts.replies else facts.slack
         return position > OPENING_TOKENS and position >= len(self.closest) - spare
 
     @property
@@ -138,7 +144,7 @@ class Finding:
         known, foreign = self.recollection.computed_tokens, self.recollection.foreign_tokens
         if difference and self._is_a_change(difference):
             # Where state cannot be cut, a divergence also costs the tokens back to the last checkpoint.
-            start = max(facts.reused, position) if facts.rewinds else facts.reused
+            start = max(facts.reused, known) if facts.rewinds else facts.reused
             if start < (end := self.comparison.reach or facts.length):
                 misses.append(miss := facts.miss("diverged", start, end, difference.cause))
                 miss.position = position
