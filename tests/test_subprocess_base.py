@@ -2,6 +2,8 @@
 
 import json
 import shlex
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import grpc
 import pytest
@@ -223,3 +225,15 @@ def test_in_a_pool_each_conversation_stays_with_its_engine(start, redis_program,
     assert sent["threads"] == "3"
     assert mesh.stop() == 0
     assert [entry["command"] for entry in script.entries()[-2:]] == ["QUIT", "QUIT"]
+
+
+def test_conversations_spread_over_a_pool_and_stay_while_their_engine_is_busy(start, redis_program, tmp_path):
+    script = Script(tmp_path)
+    mesh = start(pool(tmp_path, script, redis_program, workers=2)).ready()
+    conversations = [opening(f"guest {number}") for number in range(8)]
+    for messages in conversations:
+        converse(mesh, messages, "say hello")
+    with ThreadPoolExecutor(8) as threads:
+        for text in ("slowly more", "say " + "x" * 1100):
+            replies = threads.map(partial(converse, mesh, text=text, max_tokens=10), conversations)
+            assert all(map(cached, replies))

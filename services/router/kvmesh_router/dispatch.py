@@ -1,6 +1,7 @@
 """One task's way through the router: render, look up, place, relay, and place again if need be."""
 
 import asyncio
+import random
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -30,6 +31,7 @@ MOST_FAILURES = 4
 _MOST_BUSY = 3
 _RESIDENT = "It had the previous turn in a slot."
 _ONLY = "It was the only worker that could take the request."
+_EMPTIEST = "Its engine held the fewest conversations."
 _MOVED = "Its slot came free while the request queued elsewhere."
 
 
@@ -74,6 +76,10 @@ class Dispatch:
                 if resident or len(candidates) == 1:
                     link = resident or link
                     self._progress.placement = _RESIDENT if resident else _ONLY
+                elif all(link.keeps_conversations for link in candidates):
+                    # The conversation will stay there. Chance spreads the evictions once all are full.
+                    link = min(candidates, key=lambda link: (link.conversations, -link.free_slots, random.random()))
+                    self._progress.placement = _EMPTIEST
                 else:
                     await self._locate(link)
                     if not (candidates := [link for link in candidates if link.usable]):
@@ -100,11 +106,11 @@ class Dispatch:
             return None
         message.turn = transcript.turn
         slots = [(link, slot) for link in candidates for slot in link.status.slots if slot.turn]
-        lengths = [transcript.follows(slot.turn) for _, slot in slots]
+        lengths = [transcript.follows(slot.turn, any_length=link.keeps_conversations) for link, slot in slots]
         if not any(lengths):
             return None
         link, slot = slots[lengths.index(max(lengths))]
-        if len(candidates) > 1:
+        if len(candidates) > 1 and not link.keeps_conversations:
             unhindered = link.status.backlog_seconds <= slot.tokens * link.status.rates.restore
             if self._busy or self._moving_to or slot.busy or link.free_slots < 1 or not unhindered:
                 return None
@@ -216,7 +222,7 @@ class Dispatch:
         links = (link for link in self._fleet.links.values() if link.status.model == current.status.model)
         free = [link for link in links if link is not current and link.usable and link.free_slots > 0]
         free = [link for link in free if link.status.context > len(self._tokens)]
-        if not (free and current.connected):
+        if not (free and current.connected) or current.keeps_conversations:
             return None
         facts = self._facts()
         options = [replace(facts[current], wait=wait), *(facts[link] for link in free)]

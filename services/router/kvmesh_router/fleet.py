@@ -61,9 +61,23 @@ class Link:
         return self.ready and time.monotonic() >= self.avoid_until
 
     @property
+    def at_once(self) -> int:
+        return 1 if self.status.serial else len(self.status.slots)
+
+    @property
+    def keeps_conversations(self) -> bool:
+        """Whether it is a subprocess engine that cannot hand its state over."""
+        return self.status.serial and not self.status.storage
+
+    @property
+    def conversations(self) -> int:
+        held = sum(bool(slot.tokens or slot.busy) for slot in self.status.slots)
+        return held + self.status.queued + sum(not sent.counted for sent in self.sent)
+
+    @property
     def free_slots(self) -> int:
         """Negative by the number of requests that wait."""
-        idle = sum(not slot.busy for slot in self.status.slots)
+        idle = self.at_once - sum(slot.busy for slot in self.status.slots)
         return idle - self.status.queued - sum(not sent.counted for sent in self.sent)
 
     def avoid(self) -> None:
@@ -82,8 +96,8 @@ class Link:
             id=self.id,
             namespace=status.namespace,
             rates=Rates.from_message(status.rates),
-            running=len(status.slots) - max(0, free),
-            wait=0 if free > 0 else status.wait_seconds + ahead * status.service_seconds / max(1, len(status.slots)),
+            running=self.at_once - max(0, free),
+            wait=0 if free > 0 else status.wait_seconds + ahead * status.service_seconds / max(1, self.at_once),
             backlog=status.backlog_seconds + sum(sent.compute_seconds for sent in uncounted),
             displace=min((slot.displace_seconds for slot in status.slots if not slot.busy), default=0),
             stored=holdings.stored,

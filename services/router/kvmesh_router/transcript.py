@@ -52,10 +52,10 @@ class Transcript:
     def turn(self) -> bytes:
         return self._turn(len(self.text))
 
-    def follows(self, turn: bytes) -> int:
+    def follows(self, turn: bytes, *, any_length: bool = False) -> int:
         """The length of that turn if this one repeats or directly continues it, else 0."""
         length, size = int.from_bytes(turn[:4], "little"), len(self.text)
-        shortest = max(self.previous_end, size - max(_NEW_BYTES, size * _NEW_SHARE))
+        shortest = max(self.previous_end, 0 if any_length else size - max(_NEW_BYTES, size * _NEW_SHARE))
         return length if shortest <= length <= size and turn == self._turn(length) else 0
 
 

@@ -80,7 +80,7 @@ class Worker:
         status.memory_bytes = self._memory_bytes
         if facts:
             status.model, status.namespace, status.renderer = facts.model, facts.namespace, facts.renderer
-            status.context, status.storage = facts.context, facts.storage
+            status.context, status.storage, status.serial = facts.context, facts.storage, facts.piped
         if self.standby.model and not cache:
             status.model = self.standby.model
             status.rates.CopyFrom(_UNMEASURED.to_message())

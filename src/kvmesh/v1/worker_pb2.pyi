@@ -215,6 +215,7 @@ class Status(_message.Message):
     STORAGE_FIELD_NUMBER: _builtins.int
     ENGINE_STATISTICS_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
+    SERIAL_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Grows with every status of one epoch, so that a reader can ignore an older one."""
     state: Global___State.ValueType
@@ -245,6 +246,8 @@ class Status(_message.Message):
     """A JSON object of the engine's own figures; empty if it has none."""
     memory_bytes: _builtins.int
     """Resident in the worker's process and its children, as of a few seconds ago."""
+    serial: _builtins.bool
+    """Its engine runs one request at a time, however many slots it has."""
     @_builtins.property
     def worker(self) -> _indexer_pb2.Member: ...
     @_builtins.property
@@ -274,10 +277,11 @@ class Status(_message.Message):
         storage: _builtins.str = ...,
         engine_statistics: _builtins.bytes = ...,
         memory_bytes: _builtins.int = ...,
+        serial: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rates", b"rates", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_seconds", b"backlog_seconds", "context", b"context", "engine_pid", b"engine_pid", "engine_statistics", b"engine_statistics", "memory_bytes", b"memory_bytes", "model", b"model", "namespace", b"namespace", "pid", b"pid", "queued", b"queued", "rates", b"rates", "renderer", b"renderer", "sequence", b"sequence", "service_seconds", b"service_seconds", "slots", b"slots", "state", b"state", "storage", b"storage", "store_bytes", b"store_bytes", "store_quota_bytes", b"store_quota_bytes", "wait_seconds", b"wait_seconds", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_seconds", b"backlog_seconds", "context", b"context", "engine_pid", b"engine_pid", "engine_statistics", b"engine_statistics", "memory_bytes", b"memory_bytes", "model", b"model", "namespace", b"namespace", "pid", b"pid", "queued", b"queued", "rates", b"rates", "renderer", b"renderer", "sequence", b"sequence", "serial", b"serial", "service_seconds", b"service_seconds", "slots", b"slots", "state", b"state", "storage", b"storage", "store_bytes", b"store_bytes", "store_quota_bytes", b"store_quota_bytes", "wait_seconds", b"wait_seconds", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
