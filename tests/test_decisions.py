@@ -57,6 +57,20 @@ def test_a_drained_worker_is_fetched_from_but_not_chosen():
     assert (estimate.worker, estimate.compute) == ("ready", pytest.approx(1.6))
 
 
+def test_the_work_of_placing_grows_in_step_with_the_fleet(monkeypatch):
+    weighed = []
+    monkeypatch.setattr(Rates, "fetch", lambda self, peer, tokens: weighed.append(peer) or 1e-4 * tokens)
+    fleet = [worker(str(number), stored=number + 1, wait=(number != 500) * 60) for number in range(1000)]
+    assert best(*fleet) == "500"
+    assert len(weighed) <= 10 * len(fleet)
+
+
+def test_a_stored_copy_is_a_source_even_if_many_workers_are_computing_more():
+    computing = [worker(str(number), computing=3900, backlog=100) for number in range(20)]
+    (estimate,) = place([worker("idle")], [*computing, worker("holder", stored=3840)], 4000)
+    assert estimate.compute == pytest.approx(1.6)
+
+
 def test_the_longest_wait_is_where_the_next_worker_catches_up():
     fleet = [worker("holder", stored=3840, wait=0.05), worker("far", replace(CPU, links={"holder": 20e6}))]
     limit = longest_wait(place(fleet, fleet, 4000))

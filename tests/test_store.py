@@ -19,8 +19,9 @@ from kvmesh.tasks import Notifier
 from kvmesh_worker.slot_file import parse as reader
 from kvmesh_worker.slot_file.frame import Frame
 from kvmesh_worker.slot_file.layout import UnknownLayout
-from kvmesh_worker.store.chunk import Kind
+from kvmesh_worker.store.chunk import Chunk, Kind
 from kvmesh_worker.store.store import ChunkStore
+from kvmesh_worker.store.tree import ChunkTree
 
 NAMESPACE, CHECKPOINTED = bytes(range(16)), bytes(range(1, 17))
 
@@ -145,6 +146,74 @@ def test_the_oldest_leaves_go_first_and_use_counts_after_a_restart(tmp_path):
     bench.reopen()
     bench.save(slot_file(Shape(), d), 512)
     assert [bench.restore(Shape(), tokens)[1] for tokens in (a, b, c, d)] == [512, 256, 512, 512]
+
+
+def saved(tree, tokens, now):
+    for chunk in tree.plan(NAMESPACE, Tokens.of(tokens), len(tokens), 1):
+        tree.add(chunk, now)
+    return Tokens.of(tokens)
+
+
+def order_of_loss(tree, sequences, now, **rules):
+    """The keys of `sequences`, in the order in which eviction cuts each one short."""
+    lost = []
+    while tree.evict(tree.disk_bytes - 1, (), now, **rules):
+        short = (key for key, tokens in sequences.items() if tree.match(NAMESPACE, tokens).length < len(tokens))
+        lost += [key for key in short if key not in lost]
+    return lost
+
+
+@pytest.mark.parametrize(("now", "expected"), [(200, ["one-off", "chat"]), (25, ["chat", "one-off"])])
+def test_a_conversation_that_has_gone_on_outlasts_a_one_off_unless_it_is_idle_far_longer(now, expected):
+    tree = ChunkTree()
+    for turn in range(1, 5):
+        chat = saved(tree, [1] * 512 * turn, now=10)
+    one_off = saved(tree, [*[1] * 256, *[2] * 2000], now=20)
+    assert order_of_loss(tree, {"chat": chat, "one-off": one_off}, now) == expected
+
+
+def test_a_conversations_turns_count_after_a_restart(tmp_path):
+    bench = Bench(tmp_path)
+    for tokens in ([1] * 256, [1] * 512, [1] * 768, [2] * 256):
+        bench.save(slot_file(Shape(), tokens), len(tokens))
+    bench.reopen()
+    sequences = {"chat": Tokens.of([1] * 768), "one-off": Tokens.of([2] * 256)}
+    assert order_of_loss(bench.store.tree, sequences, time.time() + 1000) == ["one-off", "chat"]
+
+
+@pytest.mark.parametrize(
+    ("taken", "used_again", "first"), [(4000, False, "new"), (4000, True, "old"), (512, False, "old")]
+)
+def test_what_a_peer_has_taken_goes_first_unless_it_is_used_again_or_was_only_the_opening(taken, used_again, first):
+    tree = ChunkTree()
+    sequences = {"old": saved(tree, [1] * 4500, now=0), "new": saved(tree, [2] * 4500, now=50)}
+    tree.mark_copied(tree.match(NAMESPACE, sequences["new"][:taken]))
+    if used_again:
+        tree.order.touch(tree.match(NAMESPACE, sequences["new"]).last.name, 50)
+    assert order_of_loss(tree, sequences, now=100)[0] == first
+
+
+def test_only_what_has_been_idle_for_longer_makes_room_for_an_inherited_chunk():
+    tree = ChunkTree()
+    sequences = {"old": saved(tree, [1] * 600, now=0), "new": saved(tree, [2] * 600, now=50)}
+    assert order_of_loss(tree, sequences, now=100, idle_seconds=70) == ["old"]
+
+
+def test_forks_and_evictions_do_not_visit_every_leaf(monkeypatch):
+    tree, opening, visits = ChunkTree(), [0] * 256, []
+
+    class Pins:
+        def __contains__(self, name):
+            visits.append(name)
+
+    for number in range(2000):
+        saved(tree, [*opening, *[number + 1] * 256], now=number)
+    monkeypatch.setattr(Chunk, "whole", property(lambda chunk: visits.append(chunk) or True))
+    (chunk,) = tree.plan(NAMESPACE, Tokens.of([*opening, *[5000] * 256]), 512, 1)
+    assert not tree.replaced_by(chunk)
+    evicted = tree.evict(tree.disk_bytes - 10 * chunk.disk_bytes, Pins(), now=3000)
+    assert [chunk.tokens.ids()[0] for chunk in evicted] == list(range(1, 11))
+    assert len(visits) < 100
 
 
 def test_a_chunk_that_is_being_read_is_not_evicted(tmp_path):

@@ -1,6 +1,7 @@
 """Which worker gets a request: the one with the least wait + fetch + restore + compute, plus what it displaces."""
 
 import heapq
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -8,7 +9,7 @@ from dataclasses import dataclass
 from kvmesh.cost import ENGINE_TIME_PRICE, Rates
 
 # A worker asks only the peers that hold most, and weighing every holder for every worker would be quadratic.
-_MOST_SOURCES = 8
+MOST_SOURCES = 8
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,9 @@ class WorkerFacts:
     resident: int = 0
     computing: int = 0
 
+    def reach(self) -> int:
+        return max(self.stored, self.resident, self.computing)
+
 
 @dataclass(frozen=True)
 class Estimate:
@@ -46,7 +50,7 @@ def _sources(fleet: Sequence[WorkerFacts]) -> dict[bytes, list[WorkerFacts]]:
             holders[worker.namespace].append(worker)
     sources = {}
     for namespace, group in holders.items():
-        furthest = heapq.nlargest(_MOST_SOURCES, group, key=lambda w: max(w.stored, w.resident, w.computing))
+        furthest = heapq.nlargest(MOST_SOURCES, group, key=WorkerFacts.reach)
         fullest = max(group, key=lambda w: w.stored)
         sources[namespace] = furthest if fullest in furthest else [*furthest, fullest]
     return sources
@@ -76,13 +80,16 @@ def _moving(worker: WorkerFacts, holder: WorkerFacts, tokens: int) -> float:
 
 
 def _estimate(worker: WorkerFacts, sources: Sequence[WorkerFacts], prompt_tokens: int) -> Estimate:
-    options = []
+    free, soonest = max(worker.wait, worker.backlog), dict[int, float]()
     for tokens, ready, moving in _starts(worker, sources):
+        displace = 0 if tokens and tokens == worker.resident and not moving else worker.displace
+        soonest[tokens] = min(soonest.get(tokens, math.inf), max(free, ready) + moving + displace)
+    options = []
+    for tokens, start in soonest.items():
         compute = worker.rates.compute(min(tokens, prompt_tokens - 1), prompt_tokens)
         # Computing holds up the requests that run beside it, and each of them takes its share of every batch.
         crowding = ENGINE_TIME_PRICE * compute * (1 + worker.running) + worker.running * worker.rates.decode
-        displace = 0 if tokens and tokens == worker.resident and not moving else worker.displace
-        options.append((max(worker.wait, worker.backlog, ready) + moving + compute + crowding + displace, compute))
+        options.append((start + compute + crowding, compute))
     seconds, compute = min(options)
     return Estimate(worker.id, seconds, worker.wait, compute)
 

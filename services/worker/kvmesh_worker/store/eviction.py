@@ -8,7 +8,7 @@ from collections.abc import Container
 from kvmesh.prefix import Name
 from kvmesh_worker.store.chunk import Chunk
 
-_MOST_TURNS = 3
+_MOST_TURNS = 8
 # A peer has these rows too, so losing them costs a transfer and no computing.
 _COPIED_WEIGHT = 1 / 8
 
@@ -25,8 +25,8 @@ class EvictionOrder:
         self._pushes = 0
 
     def weight(self, turns: int, *, copied: bool) -> float:
-        """By the rule of succession, the odds that a conversation goes on grow by one each time that it does."""
-        return _COPIED_WEIGHT if copied else 1 + turns
+        """The odds that a conversation goes on grow with its turns, and fall about with the square of its pause."""
+        return _COPIED_WEIGHT if copied else math.sqrt(1 + turns)
 
     def add(self, chunk: Chunk, dependency: Chunk | None, used: float) -> None:
         turns = 0
