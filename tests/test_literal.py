@@ -1,7 +1,9 @@
 """Text in a chat's messages stays text, on llama-server's own tokenizer."""
 
 import json
+import shutil
 
+import gguf
 import pytest
 
 from harness.processes import Up
@@ -19,7 +21,16 @@ TEMPLATE = """{% for message in messages %}<|im_start|>{{ message.role }}
 
 @pytest.fixture(scope="module")
 def mesh(start_for_module, small, tmp_path_factory):
-    return start_for_module(Up(tmp_path_factory.mktemp("literal"), "--chat-template", TEMPLATE, **small)).ready()
+    folder = tmp_path_factory.mktemp("literal")
+    model = shutil.copy(small["model"], folder)
+    # The engine matches a user-defined token even without parse_special.
+    fields = gguf.GGUFReader(model, "r+").fields
+    types = fields["tokenizer.ggml.token_type"]
+    at = fields["tokenizer.ggml.tokens"].contents().index("<|im_start|>")
+    types.parts[types.data[at]][0] = gguf.TokenType.USER_DEFINED
+    mesh = start_for_module(Up(folder, "--chat-template", TEMPLATE, **(small | {"model": model}))).ready()
+    assert mesh.post("/tokenize", content="<|im_start|>", parse_special=False)["tokens"] == [at]
+    return mesh
 
 
 def render(mesh, messages, **fields):

@@ -62,10 +62,14 @@ class Child:
         try:
             return await self._process.wait()
         finally:
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(self.pid, signal.SIGKILL)
+            self._kill_group()
             os.close(lifeline)
             await reading
+
+    def _kill_group(self) -> None:
+        """With the child's own children, which would keep its pipes open."""
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)
 
     async def _read_output(self) -> None:
         unfinished, output = b"", self._process.stderr or self._process.stdout
@@ -109,6 +113,7 @@ class Child:
         """SIGTERM, then SIGKILL after `grace` seconds."""
         with suppress(ProcessLookupError):
             self._process.terminate()
-            await asyncio.wait([self._ended], timeout=grace)
-            self._process.kill()
+        await asyncio.wait([self._ended], timeout=grace)
+        if not self._ended.done():
+            self._kill_group()
         await self.wait()

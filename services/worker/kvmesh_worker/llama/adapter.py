@@ -17,6 +17,7 @@ from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_worker.engine import Emit, EngineDown, EngineFacts, Prompt, Request, StateRefused, Usage, check_fits
 from kvmesh_worker.llama import replies
 from kvmesh_worker.llama.api import Api
+from kvmesh_worker.llama.probe import has_room
 from kvmesh_worker.llama.vocabulary import Vocabulary
 
 # These would let a client pick or overwrite slots, or shift KV.
@@ -176,6 +177,8 @@ class PrivateServer(LlamaServer):
     """One that we started, and that nobody else can reach."""
 
     process: Child
+    # Where its start-up probe could not be saved for lack of space.
+    full_folder: Path | None = None
     places_requests: bool = False
 
     async def lost_slots(self, *, wake: bool) -> set[int]:
@@ -189,10 +192,21 @@ class PrivateServer(LlamaServer):
         """Every request is pinned to its slot already."""
 
     async def failed(self) -> str:
-        await race(self.process.wait(), self._hung())
+        folder = self.full_folder
+        await race(self.process.wait(), self._hung(), *([self._room_again(folder)] if folder else []))
+        if self.process.running and folder and has_room(folder):
+            return "there is room for slot files now, so it can use the chunk store"
         if self.process.running:
             return f"it has not answered or computed for {_HANG_SECONDS} s"
         return f"it exited with status {await self.process.wait()}:\n{self.process.last_output()}"
+
+    async def _room_again(self, folder: Path) -> None:
+        """Waits for an idle moment too. The state's layout and namespace are learnt only at a start."""
+        while True:
+            await asyncio.sleep(_LIVENESS_SECONDS)
+            with suppress(EngineDown, ApiError, OSError):
+                if has_room(folder) and b'"is_processing":true' not in await self.api.read("/slots"):
+                    return
 
     async def _hung(self) -> None:
         """A long batch keeps the engine from answering, so only one that is also not computing counts as hung."""

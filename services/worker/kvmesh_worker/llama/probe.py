@@ -1,5 +1,6 @@
 """Has a running llama-server compute and save a short fixed prompt, to learn what its state looks like."""
 
+import shutil
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -23,6 +24,8 @@ log = structlog.get_logger()
 TOKENS = 64
 TEXT = "".join(f"Line {number}: the {word} is ready. " for number, word in enumerate(["cache", "river", "plan"] * 12))
 _FILE_BYTES = 1 << 20
+# The probe of a large model, with its checkpoints, fits in this.
+_ROOM_BYTES = 1 << 30
 # In earlier formats a restore keeps the slot's old checkpoints, which can load another conversation's state.
 FIRST_SAFE_FORMAT = 4
 
@@ -38,6 +41,8 @@ class Probe:
     # Whether the file had checkpoints of the engine's own that we can read.
     has_marks: bool = False
     sketch: bytes = b""
+    # A folder that was all but full when the save failed.
+    full_folder: Path | None = None
 
 
 async def probe_tokens(api: Api) -> Tokens:
@@ -66,13 +71,19 @@ async def run_probe(api: Api, staging: Staging, slot: int = 0) -> Probe:
     except ApiError:
         # A model for embeddings completes nothing, and has no state.
         return Probe(Usage(0, TOKENS, 0.1))
+    folder = None
     try:
         async with staging.blank(_FILE_BYTES, recycle=False) as staged:
+            folder = staged.path.resolve().parent
             await api.save(slot, staged.path)
             return await in_thread(examine, staged.path, tokens, probe)
     except (StateRefused, UnknownLayout, OSError) as error:
         log.warning("this engine is served without the chunk store", reason=str(error))
-        return probe
+        return replace(probe, full_folder=folder if folder and not has_room(folder) else None)
+
+
+def has_room(folder: Path) -> bool:
+    return shutil.disk_usage(folder).free >= _ROOM_BYTES
 
 
 def examine(path: Path, tokens: Tokens, probe: Probe) -> Probe:

@@ -50,7 +50,15 @@ async def run_llama_server(
             if settled and signatures == list(map(identity.signature, files)):
                 facts = _facts(launch, process.pid, props, probe, hashes, archive.store.folder)
                 marker = props.get("media_marker", "<__media__>")
-                yield PrivateServer(facts, api, marker, not safe, set() if adapters else None, process=process)
+                yield PrivateServer(
+                    facts,
+                    api,
+                    marker,
+                    not safe,
+                    set() if adapters else None,
+                    process=process,
+                    full_folder=probe.full_folder,
+                )
                 return
 
 
