@@ -16,24 +16,25 @@ onDevice.write("session", session);
 // The turn that is running: its AbortController, and a promise of its end.
 let turn = null;
 // The history that is shown or on its way, and the key whose it is.
-let history = null;
+let historyLoaded = null;
+let historyKey = null;
 
 const showError = (message) => setText(byId("chat-error"), message);
 
 /** Loads once for each key, and again after a failure. */
 export function loadHistory() {
-  if (history?.key === currentKey || turn) return;
-  const loaded = get(`chat/history?session_id=${session}`).then(
+  if (historyKey === currentKey || turn) return;
+  historyKey = currentKey;
+  historyLoaded = get(`chat/history?session_id=${session}`).then(
     (answer) => {
       showHistory(withFigures(answer.history));
       showError("");
     },
     (error) => {
-      history = null;
+      historyKey = null;
       showError(`The history could not be loaded: ${error.message}`);
     },
   );
-  history = { key: currentKey, loaded };
 }
 
 const reuseOf = ({ prompt_tokens, reused_tokens, source }) => ({ prompt_tokens, reused_tokens, source });
@@ -53,7 +54,7 @@ async function streamReply(request, signal, reply, figures) {
 }
 
 async function runTurn(message, settings, signal) {
-  await history?.loaded;
+  await historyLoaded;
   const question = addMessage({ role: "user", content: message });
   const reply = addMessage({ role: "assistant", content: "" });
   const figures = {};
@@ -117,7 +118,7 @@ byId("reset").addEventListener("click", async () => {
 });
 
 // Another tab has the same conversation.
-addEventListener("storage", () => (history = null));
+addEventListener("storage", () => (historyKey = null));
 // The second half of a double click on Send lands here.
 byId("stop").addEventListener("click", (event) => event.detail < 2 && turn?.control.abort());
 byId("chat").addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && turn?.control.abort());

@@ -22,7 +22,7 @@ const CAUSES = {
 const CLIENT_LEFT = 499;
 const UNAVOIDABLE = ["new", "cheaper_to_compute"];
 
-export const SOURCES = { slot: "its slot", store: "the store", peer: "another worker" };
+export const SOURCES = { slot: "a slot", store: "the store", peer: "another worker" };
 
 function explainMiss(miss) {
   const [verdict, title] = CAUSES[miss.cause] ?? REASONS[miss.reason] ?? [miss.reason, miss.reason];
@@ -41,8 +41,6 @@ export function explain(request) {
   if (miss) return explainMiss(miss);
   if (status === CLIENT_LEFT) return { ...nothing, verdict: "stopped", title: "The client left before the end" };
   if (!reused) return { ...nothing, title: "Nothing was reused" };
-  const explanation =
-    `${plural(reused, "token")} came from ${SOURCES[request.source]}, which saved ${duration(request.saved_seconds)}. ` +
-    `The engine computed ${count(prompt - reused)}.`;
+  const explanation = `${plural(reused, "token")} came from ${SOURCES[request.source]}; ${count(prompt - reused)} had to be computed.`;
   return { ...nothing, title: "A hit", explanation };
 }

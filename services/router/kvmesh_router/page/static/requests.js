@@ -16,10 +16,14 @@ export const keyOf = (request) => `${request.time} ${request.id}`;
 
 const inUse = (row) => row.open || row.contains(document.activeElement) || getSelection().containsNode(row, true);
 
+function phasesOf({ seconds }) {
+  const measurable = PHASES.filter((phase) => seconds[phase] >= 0.00005);
+  return joined(...measurable.map((phase) => `${phase} ${duration(seconds[phase])}`.replaceAll(" ", "\u00a0")));
+}
+
 function showRequest(row, request) {
   const { miss } = request;
   const { mood, ...texts } = explain(request);
-  const phases = PHASES.filter((phase) => request.seconds[phase] >= 0.00005);
   fill(row, {
     ...texts,
     time: clock(request.time),
@@ -30,7 +34,8 @@ function showRequest(row, request) {
     before: miss?.before ?? "",
     after: miss?.after ?? "",
     worker: joined(request.worker, request.placement) || NOTHING,
-    phases: joined(...phases.map((phase) => `${phase} ${duration(request.seconds[phase])}`.replaceAll(" ", "\u00a0"))) || NOTHING,
+    phases: phasesOf(request) || NOTHING,
+    saved: duration(request.saved_seconds),
     reply: joined(plural(request.generated_tokens, "token"), `done after ${duration(request.total_seconds)}`),
     request: joined(request.route, request.model, request.id),
   });

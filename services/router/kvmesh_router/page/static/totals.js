@@ -10,11 +10,11 @@ export function showTotals(stats, requests) {
   const quantile = (share) => duration(waits[Math.ceil(share * waits.length) - 1]);
   fill(byId("totals"), {
     rate: percent(stats.reused_tokens, stats.prompt_tokens),
-    reused: `${compact(stats.reused_tokens)} of ${compact(stats.prompt_tokens)} prompt tokens`,
+    reused: `${compact(stats.reused_tokens)} of ${compact(stats.prompt_tokens)} tokens`,
     saved: duration(stats.saved_seconds),
     requests: `over ${plural(stats.requests, "request")}`,
     median: quantile(0.5),
-    slow: waits.length ? `p95 ${quantile(0.95)}, of the last ${waits.length}` : "no requests yet",
+    slow: waits.length ? `p95 ${quantile(0.95)} · last ${waits.length}` : "no requests yet",
   });
 }
 
