@@ -30,9 +30,9 @@ def page(browser, mesh):
         yield page
 
 
-def ask(mesh, messages, request_id):
+def ask(mesh, messages, request_id, **headers):
     body = {"messages": messages, "max_tokens": 2}
-    response = mesh.http.post("/v1/chat/completions", json=body, headers={"x-request-id": request_id})
+    response = mesh.http.post("/v1/chat/completions", json=body, headers={"x-request-id": request_id, **headers})
     return response.raise_for_status().json()
 
 
@@ -239,13 +239,17 @@ def test_keys_open_the_chat_and_the_fleet_and_an_outage_is_shown(browser, up):
             enter(key)
             expect(page.locator("#key-error")).to_contain_text(objection)
         enter(" key-of-ann ")
-        expect(page.locator("#locked")).to_contain_text("The chat works without it")
+        expect(page.locator("#locked")).to_contain_text("your own requests")
+        ask(mesh, [user("other")], "of-admin", **{"x-api-key": "key-of-admin"})
         set_up_chat(page, max_new_tokens=4)
         converse(page, "Hello")
+        expect(page.locator(".request")).to_contain_text(["/chat"])
+        expect(page.locator(".request")).to_have_count(1)
+        expect(page.get_by_role("heading", name="Workers")).to_be_hidden()
 
         page.get_by_role("button", name="Enter a key").click()
         enter("key-of-admin")
-        expect(page.locator(".request")).to_have_count(1)
+        expect(page.locator(".request")).to_have_count(2)
         # That conversation was another tenant's.
         expect(page.locator(".message")).to_have_count(0)
         page.reload()

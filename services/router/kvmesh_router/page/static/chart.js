@@ -26,7 +26,10 @@ function draw(requests) {
   const x = (time) => `${(100 * (time - start)) / (end - start)}%`;
   const y = (power) => `${(100 * (top - power)) / (top - bottom)}%`;
 
-  const svg = shape("svg", { role: "img", "aria-label": `Time to first token of ${plural(requests.length, "request")}` });
+  const svg = shape("svg", {
+    role: "img",
+    "aria-label": `Time to first token of ${plural(requests.length, "request")}`,
+  });
   for (let power = bottom; power <= top; power++) {
     svg.append(
       shape("line", { x1: 0, x2: "100%", y1: y(power), y2: y(power) }),

@@ -46,7 +46,8 @@ async function streamReply(request, signal, reply, figures) {
   figures.id = response.headers.get("x-request-id");
   for await (const event of events(response)) {
     if (event.type === "error") throw new Error(event.message);
-    if (event.type === "done") return Object.assign(figures, reuseOf(event), { tokens: event.total_tokens, speed: event.tps });
+    if (event.type === "done")
+      return Object.assign(figures, reuseOf(event), { tokens: event.total_tokens, speed: event.tps });
     figures.wait ??= (performance.now() - sent) / 1000;
     appendText(reply, event.text);
   }
@@ -75,7 +76,8 @@ async function runTurn(message, settings, signal) {
     return;
   }
   // A stopped reply has no `done`. Its record says what was reused, to those who may read it.
-  if (signal.aborted) Object.assign(figures, await get(`v1/requests/${figures.id}`, { seconds: 2 }).then(reuseOf, () => ({})));
+  if (signal.aborted)
+    Object.assign(figures, await get(`v1/requests/${figures.id}`, { seconds: 2 }).then(reuseOf, () => ({})));
   finishReply(reply, figures);
   keepFigures(message, figures);
 }
@@ -121,7 +123,10 @@ byId("reset").addEventListener("click", async () => {
 addEventListener("storage", () => (historyKey = null));
 // The second half of a double click on Send lands here.
 byId("stop").addEventListener("click", (event) => event.detail < 2 && turn?.control.abort());
-byId("chat").addEventListener("keydown", (event) => event.key === "Escape" && !event.isComposing && turn?.control.abort());
+byId("chat").addEventListener(
+  "keydown",
+  (event) => event.key === "Escape" && !event.isComposing && turn?.control.abort(),
+);
 input.addEventListener("keydown", (event) => {
   // Safari sends the Enter that ends a composition after its end, with code 229.
   if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;

@@ -15,7 +15,8 @@ export const percent = (part, whole) => (whole ? `${Math.floor((1000 * part) / w
 export function duration(seconds) {
   if (seconds == null) return NOTHING;
   if (seconds === 0) return "0 s";
-  if (seconds < 0.9995) return `${seconds < 0.01 ? Number((seconds * 1000).toFixed(1)) : Math.round(seconds * 1000)} ms`;
+  if (seconds < 0.9995)
+    return `${seconds < 0.01 ? Number((seconds * 1000).toFixed(1)) : Math.round(seconds * 1000)} ms`;
   if (seconds < 120) return `${rounded(seconds)} s`;
   return seconds < 7200 ? `${rounded(seconds / 60)} min` : `${rounded(seconds / 3600)} h`;
 }

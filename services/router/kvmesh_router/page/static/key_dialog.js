@@ -24,7 +24,9 @@ async function objectionTo(key) {
 
 byId("key-form").addEventListener("submit", async (event) => {
   event.preventDefault();
-  const key = byId("key").value.trim().replace(/^Bearer\s+/i, "");
+  const key = byId("key")
+    .value.trim()
+    .replace(/^Bearer\s+/i, "");
   const objection = await objectionTo(key);
   setText(byId("key-error"), objection);
   if (objection) return byId("key").select();

@@ -15,6 +15,11 @@ import { showWorkers } from "./workers.js";
 const RECENT_REQUESTS = 200;
 // Records are costly to list, so that waits for a new request, or for this long: a purge deletes some.
 const RELIST_MS = 15_000;
+const LOCKED = {
+  none: "The chat needs a key too: any API key will do.",
+  chat: "The chat works without it.",
+  tenant: "Your key opens the chat, and your own requests below.",
+};
 
 let lastAnswer = null;
 let listedAt = null;
@@ -34,12 +39,11 @@ function showConnection(state, label, trouble = "") {
   setText(byId("trouble"), trouble);
 }
 
-/** An empty `reason` unlocks. */
-function lockFleet(reason) {
-  setText(byId("locked-reason"), reason);
-  byId("locked").hidden = !reason;
-  byId("figures").hidden = Boolean(reason);
-  byId("change-key").hidden = !(reason || currentKey);
+function showAccess(level) {
+  document.body.dataset.access = level;
+  setText(byId("locked-reason"), LOCKED[level] ?? "");
+  byId("locked").hidden = level === "admin";
+  byId("change-key").hidden = level === "admin" && !currentKey;
 }
 
 /** Returns what is wrong with the fleet, if anything. */
@@ -50,12 +54,12 @@ async function refreshWorkers() {
     const { workers } = await get("admin/workers");
     showWorkers(workers);
     showStoreTotals(workers);
-    lockFleet("");
+    showAccess("admin");
     return workers.some((worker) => worker.state === "ready") ? "" : "No worker is ready, so no request is served.";
   } catch (error) {
     if (error.status !== 401 && error.status !== 403) throw error;
     refusedKey = key;
-    lockFleet("It is set with --admin-key. The chat works without it.");
+    showAccess(error.status === 403 ? "tenant" : "chat");
     return "";
   }
 }
@@ -72,7 +76,7 @@ async function refreshLive() {
     refusedKey = null;
     if (error.status === 401) {
       showConnection("locked", "Locked");
-      lockFleet("The chat needs a key too: any API key will do.");
+      showAccess("none");
       if (!askedForKey) askForKey();
       askedForKey = true;
     } else {
@@ -84,20 +88,22 @@ async function refreshLive() {
 
 // Apart from the workers, which serve on while the indexer or Redis is down.
 async function refreshRecords() {
-  if (byId("figures").hidden || document.body.dataset.connection === "unreachable") return;
+  const { access, connection } = document.body.dataset;
+  const area = { admin: "admin", tenant: "v1" }[access];
+  if (!area || connection === "unreachable") return;
   try {
-    const stats = await get("admin/stats");
-    const moment = `${stats.requests} ${Math.floor(Date.now() / RELIST_MS)}`;
+    const summary = await get(area === "admin" ? "admin/stats" : "v1/requests?limit=1");
+    const moment = JSON.stringify([summary, Math.floor(Date.now() / RELIST_MS)]);
     if (moment !== listedAt) {
-      const { requests } = await get(`admin/requests?limit=${RECENT_REQUESTS}`, { seconds: 30 });
-      showTotals(stats, requests);
+      const { requests } = await get(`${area}/requests?limit=${RECENT_REQUESTS}`, { seconds: 30 });
+      if (area === "admin") showTotals(summary, requests);
       showChart(requests);
       showRequests(requests);
       listedAt = moment;
     }
     setText(byId("records-error"), "");
   } catch (error) {
-    setText(byId("records-error"), `The totals, the chart and the requests are out of date: ${error.message}`);
+    setText(byId("records-error"), `The figures on requests are out of date: ${error.message}`);
   }
 }
 

@@ -5,7 +5,8 @@ const PAUSE_MS = 1000;
 /** Runs never overlap, so a slow router is not asked faster than it answers. */
 export async function poll(task) {
   for (;;) {
-    while (document.hidden) await new Promise((wake) => document.addEventListener("visibilitychange", wake, { once: true }));
+    while (document.hidden)
+      await new Promise((wake) => document.addEventListener("visibilitychange", wake, { once: true }));
     await task();
     await new Promise((wake) => setTimeout(wake, PAUSE_MS));
   }

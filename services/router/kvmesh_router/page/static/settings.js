@@ -19,7 +19,9 @@ export function readSettings() {
     return null;
   }
   const filled = [...form.elements].filter((field) => field.value || field.name === "system_prompt");
-  return Object.fromEntries(filled.map((field) => [field.name, field.type === "number" ? field.valueAsNumber : field.value]));
+  return Object.fromEntries(
+    filled.map((field) => [field.name, field.type === "number" ? field.valueAsNumber : field.value]),
+  );
 }
 
 export function showModels(names) {

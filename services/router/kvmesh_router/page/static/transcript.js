@@ -32,7 +32,12 @@ export function finishReply(message, figures) {
     setTokenBar(footer, figures);
     fill(footer, {
       reuse: prompt ? `${count(reused)} of ${plural(prompt, "token")} reused${origin}` : "",
-      speed: joined(ending, speed && `${rounded(speed)} tokens/s`, tokens && plural(tokens, "token"), wait && `first after ${duration(wait)}`),
+      speed: joined(
+        ending,
+        speed && `${rounded(speed)} tokens/s`,
+        tokens && plural(tokens, "token"),
+        wait && `first after ${duration(wait)}`,
+      ),
     });
   });
 }

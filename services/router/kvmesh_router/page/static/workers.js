@@ -37,7 +37,9 @@ function showWorker(row, worker) {
     model: worker.model,
     state: worker.state,
     slots: load([worker]),
-    store: worker.storage ? `Stores ${size(worker.store_bytes)} of ${size(worker.store_quota_bytes)}` : "Stores nothing",
+    store: worker.storage
+      ? `Stores ${size(worker.store_bytes)} of ${size(worker.store_quota_bytes)}`
+      : "Stores nothing",
     action: label,
   });
   row.querySelector(".state").dataset.state = worker.state;
