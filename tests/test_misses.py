@@ -189,6 +189,18 @@ def test_a_completion_diverges_at_the_exact_token(shared_mesh):
     assert found["tokens"] == len(tokens[1]) - found["position"]
 
 
+def test_new_sessions_of_chat_are_no_edits_of_each_other(shared_mesh):
+    for message in (
+        "Hello",
+        "Good day",
+        "Who are you? Answer in a few short words.",
+        "Why? Answer in a few short words.",
+    ):
+        body = {"message": message, "system_prompt": text("sessions", 40), "max_new_tokens": 1}
+        found = record(shared_mesh, "/chat", body)["miss"]
+        assert found["reason"] == "new" if message == "Hello" else found is None
+
+
 def test_a_new_date_is_named_although_another_conversation_has_computed_the_system_prompt(ask):
     old, new = (said("system", f"Today is 2027-01-0{day}. {RULES}") for day in (1, 2))
     ask([old, *history(2)])

@@ -73,7 +73,8 @@ class Difference:
 
     @property
     def in_last_message(self) -> bool:
-        return self.part in self.outline.messages[-1:]
+        """Or may be, in a prompt that the client has put together itself."""
+        return self.part in self.outline.messages[-1:] if self.part else self.cause == "edit"
 
     @property
     def after_an_exchange(self) -> bool:
@@ -111,7 +112,8 @@ class Difference:
     def _trimmed(self) -> bool:
         if not self.outline.messages:
             gone = self.earlier.find(self.text[self.offset : self.offset + _NEAR], self.offset) - self.offset
-            return gone > _NEAR and self.offset < len(self.text) / 2
+            # After a long system prompt the front of a conversation lies late, but then it has also gone on.
+            return gone > _NEAR and (2 * self.offset < len(self.text) or not self.earlier.endswith(self.text[-_NEAR:]))
         history = [part for part in self.outline.messages if part.name not in ("system", "developer")]
         # Clients often keep the first question, or the first exchange.
         if self.part not in history[:3]:

@@ -14,6 +14,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 _TOOL_LEAD = len('{"type": "function", "function": {"name": "')
 # Each search for a text that the template has changed runs to the end of the prompt.
 _MOST_UNFOUND = 64
+_MOST_TOOLS = 512
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def find_name(text: str, name: str) -> int:
 
 
 def _tools(fields: Mapping[str, Raw], text: str) -> list[Part]:
-    tools = _objects(fields, "tools")
+    tools = _objects(fields, "tools")[:_MOST_TOOLS]
     starts = sorted((find_name(text, _name(tool)), index) for index, tool in enumerate(tools) if _name(tool))
     if not (starts := [(max(0, at - _TOOL_LEAD), index) for at, index in starts if at >= 0]):
         return []

@@ -11,7 +11,7 @@ from kvmesh.prefix import Tokens
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh.v1.records_pb2 import Miss
 from kvmesh_worker.misses.causes import Difference
-from kvmesh_worker.misses.likeness import Comparison, compare
+from kvmesh_worker.misses.likeness import RUN_TOKENS, Comparison, compare
 from kvmesh_worker.slots import BOUNDARY_MARGIN, OPENING_TOKENS
 
 # Unrelated prompts can have this much in common: a template's default system prompt, or the wording of a question.
@@ -95,8 +95,9 @@ class Finding:
 
     @classmethod
     def of(cls, facts: Facts, prompt: Tokens, recollection: pb.Recollection) -> "Finding":
-        closest = Tokens(recollection.closest)
-        return cls(facts, recollection, closest, compare(prompt, closest, facts.slack))
+        # A client's own template may end every prompt alike too.
+        closest, ending = Tokens(recollection.closest), facts.slack if facts.header else RUN_TOKENS
+        return cls(facts, recollection, closest, compare(prompt, closest, ending))
 
     @property
     def continues(self) -> bool:
