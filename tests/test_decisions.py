@@ -51,6 +51,13 @@ def test_what_would_be_displaced_counts():
     assert best(worker("unsaved", displace=2), worker("saved")) == "saved"
 
 
+def test_a_conversation_is_not_moved_into_a_small_full_store_to_spare_a_short_wait():
+    busy, state = worker("busy", stored=3840, wait=5, running=2), 4000 * CPU.token_bytes
+    assert best(busy, worker("idle", used_bytes=2 * state, quota_bytes=2 * state)) == "busy"
+    assert best(busy, worker("idle", used_bytes=state, quota_bytes=2 * state)) == "idle"
+    assert best(busy, worker("idle", used_bytes=100 * state, quota_bytes=100 * state)) == "idle"
+
+
 def test_a_drained_worker_is_fetched_from_but_not_chosen():
     drained, ready = worker("drained", stored=3840), worker("ready")
     (estimate,) = place([ready], [drained, ready], 4000)

@@ -28,6 +28,9 @@ class WorkerFacts:
     stored: int = 0
     resident: int = 0
     computing: int = 0
+    # Of its store.
+    used_bytes: int = 0
+    quota_bytes: float = math.inf
 
     def reach(self) -> int:
         return max(self.stored, self.resident, self.computing)
@@ -79,6 +82,18 @@ def _moving(worker: WorkerFacts, holder: WorkerFacts, tokens: int) -> float:
     return seconds if holder.id == worker.id else seconds + worker.rates.fetch(holder.id, tokens - worker.stored)
 
 
+def _evicting(worker: WorkerFacts, prompt_tokens: int) -> float:
+    """Seconds to compute again what the prompt pushes out of the store, times the chance that it is wanted.
+
+    The more of a store goes at once, the more recent that is, so the chance is taken to be its share of the store.
+    """
+    added = (prompt_tokens - worker.reach()) * worker.rates.token_bytes
+    evicted = min(added, worker.used_bytes, worker.used_bytes + added - worker.quota_bytes)
+    if evicted <= 0:
+        return 0
+    return evicted / worker.used_bytes * worker.rates.compute(0, int(evicted / worker.rates.token_bytes))
+
+
 def _estimate(worker: WorkerFacts, sources: Sequence[WorkerFacts], prompt_tokens: int) -> Estimate:
     free, soonest = max(worker.wait, worker.backlog), dict[int, float]()
     for tokens, ready, moving in _starts(worker, sources):
@@ -91,7 +106,7 @@ def _estimate(worker: WorkerFacts, sources: Sequence[WorkerFacts], prompt_tokens
         crowding = ENGINE_TIME_PRICE * compute * (1 + worker.running) + worker.running * worker.rates.decode
         options.append((start + compute + crowding, compute))
     seconds, compute = min(options)
-    return Estimate(worker.id, seconds, worker.wait, compute)
+    return Estimate(worker.id, seconds + _evicting(worker, prompt_tokens), worker.wait, compute)
 
 
 def place(candidates: Sequence[WorkerFacts], fleet: Sequence[WorkerFacts], prompt_tokens: int) -> list[Estimate]:

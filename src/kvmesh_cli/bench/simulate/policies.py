@@ -29,7 +29,7 @@ def _least_load(workers: Sequence[Worker], run: Run) -> Worker:
 
 
 def _affinity(workers: Sequence[Worker], run: Run) -> Worker:
-    reach = [run.leading(worker.tree.chunks) for worker in workers]
+    reach = [max(run.leading(worker.tree.chunks), run.leading(worker.resident)) for worker in workers]
     if (longest := max(reach)) >= _AFFINITY_SHARE * run.length:
         workers = [worker for worker, tokens in zip(workers, reach, strict=True) if tokens == longest]
     return _least_load(workers, run)

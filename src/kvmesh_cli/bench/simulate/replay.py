@@ -150,7 +150,7 @@ class Replay:
     def _obtain(self, worker: Worker, run: Run, offer: Offer) -> None:
         holder = self.workers[int(offer.peer)] if offer.peer else worker
         if offer.seconds:
-            holder.save(run.wanted[: offer.tokens], offer.tokens, self._now)
+            holder.share(run, self._now)
         size = worker.fetch(holder, run, self._now) if offer.peer else 0
         self._outcome.moved_bytes += size
         self._at(self._now + size / self._rates.links[holder.id], self._resume, worker, run)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from itertools import takewhile
 
 from kvmesh.cost import Rates
-from kvmesh.prefix import CHUNK_TOKENS, NAME_BYTES, Name, Tokens, chunk_names
+from kvmesh.prefix import CHUNK_TOKENS, NAME_BYTES, Name, chunk_names
 from kvmesh_cli.bench.simulate.trace import Request
 from kvmesh_router.placement import WorkerFacts
 from kvmesh_worker import decisions
@@ -64,7 +64,7 @@ class Worker:
         self._quota = quota
         # The engine computes one prompt after another, and this is when it will be through.
         self._computed_at = 0.0
-        self._resident: set[Name] = set()
+        self.resident: set[Name] = set()
         self._displace = 0.0
 
     @property
@@ -83,16 +83,15 @@ class Worker:
             rounds, place = divmod(len(self.queue) + self.sharing, slots)
             free_in = [0.0] * (slots - len(left)) + left
             wait = free_in[place] + rounds * max(free_in[-1], reply_seconds)
-        resident = run.leading(self._resident)
+        resident = run.leading(self.resident)
         if backlog and resident:
             replying = (slot.names for slot in self.slots if not slot.run or slot.run.first_token <= now)
             last = resident // CHUNK_TOKENS - 1
             if not any(names[last : last + 1] == run.names[last : last + 1] for names in replying):
                 resident, computing = 0, resident
         stored, running = run.leading(self.tree.chunks), min(slots, self.load)
-        return WorkerFacts(
-            self.id, NAMESPACE, self.rates, running, wait, backlog, self._displace, stored, resident, computing
-        )
+        delays, holds = (wait, backlog, self._displace), (stored, resident, computing)
+        return WorkerFacts(self.id, NAMESPACE, self.rates, running, *delays, *holds, self.tree.disk_bytes, self._quota)
 
     def choose(self, run: Run, stored: int, now: float) -> Slot:
         free = [slot for slot in self.slots if not slot.run]
@@ -112,10 +111,15 @@ class Worker:
     def start(self, run: Run, slot: Slot, stored: int, now: float) -> None:
         rates, held = self.rates, slot.held
         run.reused = held.usable(NAMESPACE, run.wanted)
-        work = 0.0 if held.continued_by(NAMESPACE, run.wanted) else decisions.displace_seconds(held, rates)
+        work, saved = 0.0, min(held.saved, run.reused)
         if stored > run.reused and rates.worth(run.reused, stored) > rates.restoring(stored):
-            run.reused, work = stored, work + rates.restoring(stored)
+            run.reused, saved, work = stored, stored, rates.restoring(stored)
             self.tree.order.touch(self.tree.match(NAMESPACE, run.wanted).last.name, now)
+        if held.length and not held.continued_by(NAMESPACE, run.wanted):
+            kept = max(held.shared(NAMESPACE, run.wanted), self.tree.match(NAMESPACE, held.tokens).length)
+            if decisions.saves(kept, held.length, rates, stalled=len(self.running) + 1):
+                work += rates.saving(held.length)
+                self._save(slot, now)
         work += rates.compute(run.reused, run.length)
         begins = max(now, self._computed_at)
         # Replies stand still while the engine saves, restores or computes a prompt.
@@ -123,28 +127,39 @@ class Worker:
             other.end += work if other.end > begins else 0
         self._computed_at = run.first_token = begins + work
         run.end = run.first_token + (run.request.reply_tokens - 1) * rates.decode
-        slot.held = Held(NAMESPACE, run.sequence, prompt_end=run.length, storable=True)
+        slot.held = Held(NAMESPACE, run.sequence, prompt_end=run.length, saved=saved, storable=True)
         slot.run, slot.names = run, run.names
         self.running.append(run)
-        self._resident = set().union(*(each.names for each in self.slots))
+        self.resident = set().union(*(each.names for each in self.slots))
         self._note_free_slots()
 
     def finish(self, run: Run, now: float) -> None:
         slot = next(slot for slot in self.slots if slot.run is run)
         slot.run, slot.used = None, now
         self.running.remove(run)
-        self.save(run.sequence, run.length, now)
-        # The chunks are in the store at once, but unless the engine goes idle the save is paid for at the next start.
-        for each in () if self.load else self.slots:
-            each.held = replace(each.held, saved=each.held.length)
+        for each in self.slots:
+            pays = not self.load or decisions.saves_in_passing(each.held, self.rates, stalled=len(self.running))
+            if each.held.unsaved and not each.run and pays:
+                self._save(each, now)
         self._note_free_slots()
 
     def _note_free_slots(self) -> None:
         free = (slot.held for slot in self.slots if not slot.run)
         self._displace = min((decisions.displace_seconds(held, self.rates) for held in free), default=0)
 
-    def save(self, tokens: Tokens, prompt_end: int, now: float) -> None:
-        self._store(self.tree.plan(NAMESPACE, tokens, prompt_end, self.rates.token_bytes), now)
+    def share(self, run: Run, now: float) -> None:
+        """Saves the slot that has most of the prompt, or that much of it if its own request is still running."""
+        slot = max(self.slots, key=lambda slot: slot.held.shared(NAMESPACE, run.wanted))
+        if slot.run:
+            tokens = slot.held.shared(NAMESPACE, run.wanted)
+            self._store(self.tree.plan(NAMESPACE, run.wanted[:tokens], tokens, self.rates.token_bytes), now)
+        else:
+            self._save(slot, now)
+            self._note_free_slots()
+
+    def _save(self, slot: Slot, now: float) -> None:
+        held = slot.held = replace(slot.held, saved=slot.held.length)
+        self._store(self.tree.plan(NAMESPACE, held.tokens, held.prompt_end, self.rates.token_bytes), now)
 
     def fetch(self, peer: "Worker", run: Run, now: float) -> int:
         """Returns the bytes that travelled."""
