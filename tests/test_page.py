@@ -98,8 +98,14 @@ def test_a_miss_opens_by_keyboard_to_its_cause_with_the_difference_as_text(page,
     row.locator("summary").press("Enter")
     for shown in (miss["remedy"], miss["where"], f"token {miss['position']}", f"{miss['tokens']} tokens"):
         expect(row.locator(".reason").get_by_text(shown)).to_be_visible()
-    assert "</i>" in miss["after"]
-    assert row.locator(".difference dd").all_text_contents() == [miss["before"], miss["after"]]
+    expect(row.locator(".difference dd")).to_contain_text([f"<i>Today is 2026-03-{day}.</i>" for day in (14, 15)])
+    expect(row.locator("mark")).to_have_text(["2026-03-14.</i>", "2026-03-15.</i>"])
+
+    ask(mesh, [{"role": "system", "content": prompt}, user("dated")], "dated-again")
+    expect(row_of(page, "dated-again")).to_be_visible()
+    page.get_by_label("Misses only").check()
+    expect(row_of(page, "dated-again")).to_have_count(0)
+    expect(row_of(page, "dated-14")).to_be_visible()
 
 
 def test_an_open_row_keeps_its_focus_and_selection_while_newer_requests_push_it_off_the_list(page, mesh):
@@ -118,6 +124,14 @@ def test_an_open_row_keeps_its_focus_and_selection_while_newer_requests_push_it_
     page.get_by_role("button", name="Show more").click()
     expect(row_of(page, "newer-0")).to_be_visible()
     expect(row).to_have_count(1)
+
+    dots = page.locator("#chart circle").count()
+    page.get_by_label("Pause").check()
+    ask(mesh, [user("kept")], "while-paused")
+    expect(page.locator("#chart circle")).to_have_count(dots + 1)
+    expect(row_of(page, "while-paused")).to_have_count(0)
+    page.get_by_label("Pause").uncheck()
+    expect(row_of(page, "while-paused")).to_be_visible()
 
 
 def test_a_worker_is_drained_and_resumed_by_keyboard(page, mesh):
@@ -175,11 +189,11 @@ def test_a_reply_shows_as_it_comes_and_stop_closes_its_stream_and_keeps_it(brows
         expect(reply.locator(".text")).not_to_be_empty()
         with page.expect_event("requestfailed", lambda request: request.url == url + "chat"):
             page.get_by_role("button", name="Stop").click()
-        expect(reply.locator("footer")).to_contain_text("Stopped")
+        expect(reply.locator("footer")).to_contain_text(stopped := re.compile(r"tokens reused.*Stopped", re.DOTALL))
         expect(page.get_by_role("button", name="Send")).to_be_focused()
         [_, partial] = said(page)
         page.reload()
-        expect(reply.locator("footer")).to_contain_text("Stopped")
+        expect(reply.locator("footer")).to_contain_text(stopped)
         assert said(page)[1].startswith(partial)
 
 
@@ -245,7 +259,7 @@ def test_keys_open_the_chat_and_the_fleet_and_an_outage_is_shown(browser, up):
         converse(page, "Hello")
         expect(page.locator(".request")).to_contain_text(["/chat"])
         expect(page.locator(".request")).to_have_count(1)
-        expect(page.get_by_role("heading", name="Workers")).to_be_hidden()
+        expect(page.locator(".admin:visible")).to_have_count(0)
 
         page.get_by_role("button", name="Enter a key").click()
         enter("key-of-admin")

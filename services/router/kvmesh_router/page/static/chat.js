@@ -3,11 +3,13 @@
 import { currentKey, events, get, post } from "./api.js";
 import { byId, setText } from "./dom.js";
 import { askForKey } from "./key_dialog.js";
-import { dropFigures, keepFigures, withFigures } from "./reply_figures.js";
+import { pause } from "./poll.js";
+import { amendFigures, dropFigures, keepFigures, withFigures } from "./reply_figures.js";
 import { onDevice } from "./saved.js";
 import { readSettings } from "./settings.js";
 import { addMessage, appendText, finishReply, showHistory } from "./transcript.js";
 
+const RECORD_ATTEMPTS = 10;
 const input = byId("message");
 // `crypto.randomUUID` is missing on plain HTTP.
 const session = onDevice.read("session") ?? crypto.getRandomValues(new BigUint64Array(2)).join("-");
@@ -54,6 +56,20 @@ async function streamReply(request, signal, reply, figures) {
   throw new Error("the connection was closed");
 }
 
+/** A stopped reply has no `done`. Its record comes a moment later, for those who may read it. */
+async function addReuseFromRecord(reply, figures) {
+  for (let attempt = 0; attempt < RECORD_ATTEMPTS; attempt++) {
+    try {
+      Object.assign(figures, reuseOf(await get(`v1/requests/${figures.id}`)));
+      finishReply(reply, figures);
+      return amendFigures(figures);
+    } catch (error) {
+      if (error.status !== 404) return;
+      await pause();
+    }
+  }
+}
+
 async function runTurn(message, settings, signal) {
   await historyLoaded;
   const question = addMessage({ role: "user", content: message });
@@ -75,11 +91,9 @@ async function runTurn(message, settings, signal) {
     input.value = [message, input.value].filter(Boolean).join("\n");
     return;
   }
-  // A stopped reply has no `done`. Its record says what was reused, to those who may read it.
-  if (signal.aborted)
-    Object.assign(figures, await get(`v1/requests/${figures.id}`, { seconds: 2 }).then(reuseOf, () => ({})));
   finishReply(reply, figures);
   keepFigures(message, figures);
+  if (signal.aborted) addReuseFromRecord(reply, figures);
 }
 
 function showRunning(running) {

@@ -1,6 +1,6 @@
 // Repeats a task while the page can be seen.
 
-const PAUSE_MS = 1000;
+export const pause = () => new Promise((wake) => setTimeout(wake, 1000));
 
 /** Runs never overlap, so a slow router is not asked faster than it answers. */
 export async function poll(task) {
@@ -8,6 +8,6 @@ export async function poll(task) {
     while (document.hidden)
       await new Promise((wake) => document.addEventListener("visibilitychange", wake, { once: true }));
     await task();
-    await new Promise((wake) => setTimeout(wake, PAUSE_MS));
+    await pause();
   }
 }

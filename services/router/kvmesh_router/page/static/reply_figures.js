@@ -12,6 +12,11 @@ export function keepFigures(message, figures) {
   onDevice.write("figures", [...kept(), { ...figures, mark: markOf(message) }].slice(-MOST_KEPT));
 }
 
+export function amendFigures(figures) {
+  const amended = kept().map((old) => (old.id === figures.id ? { ...old, ...figures } : old));
+  onDevice.write("figures", amended);
+}
+
 export const dropFigures = () => onDevice.remove("figures");
 
 /** Adds `figures` to the replies. Matched from the end, since only the latest are kept. */

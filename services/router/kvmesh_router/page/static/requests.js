@@ -1,6 +1,7 @@
 // Recent requests, each a bar of reused and computed tokens that opens to its reason.
 
-import { byId, fill, setShare, setTokenBar, syncList } from "./dom.js";
+import { aroundDifference } from "./difference.js";
+import { byId, fill, setShare, setText, setTokenBar, syncList } from "./dom.js";
 import { explain } from "./explain.js";
 import { NOTHING, clock, count, duration, joined, plural } from "./format.js";
 
@@ -21,8 +22,13 @@ function phasesOf({ seconds }) {
   return joined(...measurable.map((phase) => `${phase} ${duration(seconds[phase])}`.replaceAll(" ", "\u00a0")));
 }
 
+function showDifference(node, before, after) {
+  node.hidden = !(before || after);
+  const parts = [...aroundDifference(before, after), ...aroundDifference(after, before)];
+  node.querySelectorAll("dd > *").forEach((part, at) => setText(part, parts[at]));
+}
+
 function showRequest(row, request) {
-  const { miss } = request;
   const { mood, ...texts } = explain(request);
   fill(row, {
     ...texts,
@@ -31,8 +37,6 @@ function showRequest(row, request) {
     prompt: `of ${count(request.prompt_tokens)}`,
     source: request.source === "none" ? NOTHING : request.source,
     first: duration(request.first_token_seconds),
-    before: miss?.before ?? "",
-    after: miss?.after ?? "",
     worker: joined(request.worker, request.placement) || NOTHING,
     phases: phasesOf(request) || NOTHING,
     saved: duration(request.saved_seconds),
@@ -41,7 +45,7 @@ function showRequest(row, request) {
   });
   row.dataset.mood = mood;
   row.dataset.tokens = request.prompt_tokens;
-  row.querySelector(".difference").hidden = !(miss?.before || miss?.after);
+  showDifference(row.querySelector(".difference"), request.miss?.before ?? "", request.miss?.after ?? "");
   setTokenBar(row.querySelector(".bar"), request);
 }
 
