@@ -5,7 +5,7 @@ import os
 import signal
 import subprocess
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 import psutil
@@ -26,6 +26,8 @@ _LONGEST_LINE = 1 << 20
 class Child:
     def __init__(self, process: asyncio.subprocess.Process, lifeline: int) -> None:
         self.pid = process.pid
+        # Is given each line that is kept for `last_output`.
+        self.echo: Callable[[bytes], None] = lambda line: None
         self._process = process
         self._lines: deque[bytes] = deque(maxlen=_LOG_LINES)
         self._ended = asyncio.create_task(self._reap(lifeline))
@@ -75,12 +77,15 @@ class Child:
         unfinished, output = b"", self._process.stderr or self._process.stdout
         while output and (data := await output.read(1 << 16)):
             *lines, unfinished = (unfinished[-4096:] + data).split(b"\n")
-            self._lines.extend(line[:4096] for line in lines)
-        self._lines.append(unfinished)
+            for line in lines:
+                self.note(line)
+        self.note(unfinished)
 
     def note(self, line: bytes) -> None:
         """Adds to `last_output`."""
-        self._lines.append(line[:4096].rstrip())
+        if line := line[:4096].rstrip():
+            self._lines.append(line)
+            self.echo(line)
 
     def write(self, data: bytes) -> None:
         """Never waits. A child that has gone shows in `read_line`."""

@@ -17,6 +17,7 @@ from kvmesh_worker.pipe.protocol import Done, Error, Features, Line, Ok, Samplin
 
 # Until one is measured.
 FIRST_TOKEN_SECONDS = 0.01
+_FIRST_PASS_SECONDS = 60
 
 
 class WindowFull(BadRequest):
@@ -51,6 +52,8 @@ class Commands:
         # A model may pad its tokenizer's vocabulary.
         self._token_limit = features.vocabulary or 2 * vocabulary
         self._pace = Pace(1024, 16, 16 * FIRST_TOKEN_SECONDS)
+        # One pass through the weights, which takes minutes if they stream from disk. The probe's prefill measures it.
+        self._pass_seconds: float = _FIRST_PASS_SECONDS if self.offers("save") else 0
 
     def offers(self, command: str) -> bool:
         return command in self.features.commands
@@ -82,7 +85,7 @@ class Commands:
     async def request(self, slot: int, piece: Piece, take: Callable[[int], Awaitable[bool]] | None = None) -> None:
         """Gives `take` each token for as long as it returns true. However this ends, the engine is idle afterwards."""
         line = protocol.request(slot, piece.tokens.ids(), piece.most, piece.sampling, piece.stops)
-        self.link.send(line, seconds=len(piece.tokens) * self._pace.seconds, tokens=piece.most)
+        self.link.send(line, seconds=self._pass_seconds + len(piece.tokens) * self._pace.seconds, tokens=piece.most)
         try:
             while (token := await self._next(slot, piece)) is not None and (not take or await take(token)):
                 pass
@@ -134,6 +137,7 @@ class Commands:
         conversation.tokens = tokens[:held]
         piece.prompt_seconds = done.prompt_seconds or piece.prompt_seconds
         if held > before:
+            self._pass_seconds = min(self._pass_seconds, piece.prompt_seconds)
             self._pace.add(min(len(piece.tokens), held - before), piece.prompt_seconds)
 
     async def transfer(self, name: str, slot: int, tokens: Tokens, offsets: tuple[int, ...], file: Path) -> None:

@@ -7,11 +7,15 @@ import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+import structlog
+
 from kvmesh.child import Child
 from kvmesh.tasks import Background
 from kvmesh_worker.engine import EngineDown
 from kvmesh_worker.pipe import protocol
 from kvmesh_worker.pipe.protocol import Features, Line, Nonsense, Remark, Token
+
+log = structlog.get_logger()
 
 _QUIT_SECONDS = 3
 _GLANCE_SECONDS = 0.5
@@ -28,6 +32,7 @@ class Link:
         self.pid = child.pid
         self.turn = asyncio.Lock()
         self._child = child
+        child.echo = lambda line: log.info("the engine says", line=line.decode(errors="replace"))
         self._timeout = timeout
         # Read as they come, so that a slow client never stalls the engine. None follows the last.
         self._lines: asyncio.Queue[Line | None] = asyncio.Queue()
