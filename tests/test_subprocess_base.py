@@ -212,6 +212,17 @@ def test_an_engine_that_crashes_is_replaced_and_its_last_words_are_shown(mesh):
     assert "the reactor is on fire" in mesh.log.read_text()
 
 
+def test_an_engine_that_can_trim_keeps_the_prefix_of_an_edited_history(start, redis_program, tmp_path):
+    script = Script(tmp_path, {"commands": ["trim"], "conversations": 1, "context": 512})
+    mesh, messages = start(pool(tmp_path, script, redis_program)).ready(), opening("Di")
+    first = converse(mesh, messages, "say one")
+    messages[-1]["content"] = "two"
+    assert cached(converse(mesh, messages, "say three")) == first["usage"]["prompt_tokens"]
+    expected = mesh.post("/apply-template", messages=messages[:-1])["prompt"] + "three"
+    assert script.text(script.requests()[-1]["kv"]) == expected
+    assert mesh.http.get("/props").json()["total_slots"] == 1
+
+
 def test_in_a_pool_each_conversation_stays_with_its_engine(start, redis_program, tmp_path):
     script = Script(tmp_path)
     mesh = start(pool(tmp_path, script, redis_program, env={"N_ENGINES": "2", "OMP_NUM_THREADS": "3"})).ready()

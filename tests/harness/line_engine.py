@@ -104,6 +104,9 @@ class Engine:
         if command == "RESET":
             self.held.pop(fields[0], None)
             return {}, "RESET_OK"
+        if command == "TRIM":
+            del self.held[fields[0]][int(fields[1]) :]
+            return {}, f"TRIM_OK {len(self.held[fields[0]])}"
         return {}, "ERROR unknown_cmd"
 
 
@@ -113,6 +116,7 @@ def main(tokenizer_file, journal, features=None):
     for line in sys.stdin:
         command, *fields = line.strip().split("|")
         entry, answer = engine.obey(command, *fields)
+        answer += f" {len(entry['kv'])} 0.50" if features and answer.startswith("DONE") else ""
         about = {"command": command, "id": fields and fields[0], "pid": os.getpid()}
         with Path(journal).open("a") as file:
             file.write(json.dumps(about | entry | {"threads": os.environ["OMP_NUM_THREADS"]}) + "\n")
