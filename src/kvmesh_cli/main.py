@@ -4,21 +4,33 @@ import os
 import resource
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 import uvloop
+from typer.core import TyperGroup
 
 from kvmesh.errors import SetupError
 from kvmesh.trust import ensure_secret
 from kvmesh_cli import options as o
 from kvmesh_cli import serve
 from kvmesh_cli.bench import commands as bench
+from kvmesh_cli.bench.simulate.command import simulate
 from kvmesh_cli.engine_command import engine
 from kvmesh_cli.operate import commands as operate
 from kvmesh_cli.sizing import commands as sizing
 
+
+class _Commands(TyperGroup):
+    """`bench` takes engine flags as arguments, so it cannot be a group: `bench simulate` is a name with a space."""
+
+    def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        joined = " ".join(args[:2])
+        return super().resolve_command(ctx, [joined, *args[2:]] if joined in self.commands else args)
+
+
 app = typer.Typer(
+    cls=_Commands,
     help="One durable prompt cache for any number of llama.cpp servers.",
     no_args_is_help=True,
     add_completion=False,
@@ -34,6 +46,7 @@ app.command("doctor", help="Try a save, a restore and a continuation, and say wh
 for command in (serve.router, serve.indexer, serve.worker, engine, operate.status, sizing.plan, sizing.probe):
     app.command()(command)
 app.command()(bench.bench)
+app.command("bench simulate")(simulate)
 app.add_typer(operate.cache, name="cache")
 
 

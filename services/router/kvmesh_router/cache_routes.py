@@ -3,6 +3,7 @@
 import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING, TypeVar
 
 import grpc
@@ -10,13 +11,14 @@ import msgspec
 from aiohttp import web
 
 from kvmesh import rpc
-from kvmesh.errors import BadRequest, NotFound
+from kvmesh.errors import BadRequest, NotFound, Unavailable
 from kvmesh.v1 import cache_pb2 as pb
 from kvmesh.v1.cache_pb2_grpc import CacheStub
 from kvmesh_router.access import Keys
 from kvmesh_router.decoding import decode
 from kvmesh_router.fleet import Fleet, Link
 from kvmesh_router.handlers import json_response
+from kvmesh_router.records.book import Book
 
 if TYPE_CHECKING:
     from kvmesh.v1.cache_pb2_grpc import CacheAsyncStub
@@ -36,8 +38,9 @@ class _Purge(msgspec.Struct, forbid_unknown_fields=True):
 
 
 class CacheRoutes:
-    def __init__(self, fleet: Fleet, keys: Keys) -> None:
+    def __init__(self, fleet: Fleet, keys: Keys, book: Book) -> None:
         self._fleet = fleet
+        self._book = book
         self._keys = keys
 
     def routes(self) -> list[web.RouteDef]:
@@ -140,8 +143,13 @@ class CacheRoutes:
         return order
 
     async def _purge(self, request: web.Request) -> web.Response:
-        order = await self._order(decode(await request.read(), _Purge))
+        order = await self._order(wish := decode(await request.read(), _Purge))
         answers, unreached = await self._ask_all(lambda stub: stub.Purge(order, metadata=self._metadata()))
+        # Records hold no text, and workers report it if the indexer is down.
+        with suppress(Unavailable):
+            tenants: list[bytes | None] = [*order.doomed_tenants]
+            for tenant in tenants or [None]:
+                await self._book.drop(tenant=tenant, model=wish.model)
         workers = [
             {"worker": link.id, "bytes": answer.size, "slots": answer.slots, "remains": list(answer.remains)}
             for link, answer in answers.items()

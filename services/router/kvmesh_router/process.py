@@ -84,7 +84,7 @@ async def run(settings: RouterSettings) -> None:
         facade = Facade(fleet, gateway, settings.keys, settings.origins, book)
         conversations = ConversationRoutes(indexer, fleet, gateway, settings.queue_seconds)
         monitor = Monitor(indexer, fleet, book, tally, conversations.active, workers=settings.workers)
-        areas = monitor, conversations, RecordRoutes(book, settings.keys), CacheRoutes(fleet, settings.keys)
+        areas = monitor, conversations, RecordRoutes(book, settings.keys), CacheRoutes(fleet, settings.keys, book)
         services = grpc_api.services(fleet, gateway, settings.keys, book)
         # aiohttp waits that long twice: for handlers to finish, and again after it has told them to.
         runner = web.AppRunner(

@@ -109,6 +109,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
                 await context.abort(grpc.StatusCode.UNAVAILABLE, f"a slot could not be emptied: {error}")
             if slots.engine.facts.shared:
                 response.remains.append("the attached server's own RAM cache, until it restarts")
+        worker.misses.forget(doomed)
         response.size, remains = await (slots.archive if slots else self._archive).purge(doomed)
         response.remains.extend(remains)
         if request.HasField("model") and not all(owners.owner(name).model for name in self._store.tree.namespaces):
