@@ -139,7 +139,7 @@ def test_each_cause_is_named_in_each_dialect(shared_mesh, request, cause, dialec
     assert (found["reason"], found["cause"], found["where"]) == ("diverged", cause, where)
     assert found["position"] == second["reused_tokens"]
     assert 16 < found["tokens"] <= second["prompt_tokens"] - second["reused_tokens"]
-    assert found["seconds"] > 0
+    assert 0 < found["seconds"] < second["first_token_seconds"]
     assert found["remedy"]
     assert found["before"] != found["after"]
 
@@ -307,6 +307,9 @@ def cause_of(earlier, later):
         ("date", "1/9/2027", "1/10/2027"),
         ("date", "31.12.2026", "01.01.2027"),
         ("date", "9:59 AM", "10:00 AM"),
+        ("date", "3 May 10:15", "3 May 10:16"),
+        ("date", "the market 10:15", "the market 10:16"),
+        ("edit", "market 10", "market 11"),
         ("date", "1798890527", "1798890611"),
         ("date", "2027\u5e741\u67082\u65e5", "2027\u5e741\u67083\u65e5"),
         ("id", "20270102-1234-4abc-8def-0123456789ab", "20270103-9999-4abc-8def-0123456789ab"),

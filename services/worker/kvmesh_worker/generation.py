@@ -2,16 +2,13 @@
 
 import asyncio
 import time
-from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 from typing import TypeVar
 
-from kvmesh import traces
 from kvmesh.errors import ApiError, Unavailable
-from kvmesh.prefix import Name, Tokens, rewinds, scoped
+from kvmesh.prefix import Tokens, rewinds, scoped
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_worker import decisions
 from kvmesh_worker.decisions import Offer
@@ -20,29 +17,13 @@ from kvmesh_worker.peers import Peers
 from kvmesh_worker.slot_cache import SlotCache
 from kvmesh_worker.slot_run import SlotRun, boundary
 from kvmesh_worker.slots import Held, Job, Slot
+from kvmesh_worker.trail import Trail
 
 T = TypeVar("T")
 # Something to wait for, without a slot, before the next try.
 Detour = Callable[[], Awaitable[None]]
 
 _MOST_DETOURS = 8
-
-
-@dataclass(repr=False)
-class Trail:
-    """What a request leaves for explaining its miss."""
-
-    message: pb.GenerateRequest
-    request: Request
-    namespace: Name
-    # None if it ran unrendered.
-    prompt: Prompt | None = None
-    # None until it has one slot to itself.
-    job: Job | None = None
-    # The most that a slot or a peer offered, or that the store held and was not worth restoring.
-    offered: int = 0
-    # Whether the reply had reasoning.
-    reasoned: bool = False
 
 
 class Generation:
@@ -62,79 +43,34 @@ class Generation:
         self._message = message
         self._request = request
         self._emit = emit
-        self._tell = tell
-        self._told: pb.GenerateEvent | None = None
         self._arrived = time.monotonic() - message.waited_seconds
         self._queue_seconds = queue_seconds - message.waited_seconds
         self._namespace = scoped(self._engine.namespace_of(request), message.tenant, message.salt)
         cache.archive.owners.note_tenant(self._namespace, message.tenant)
         rendering = message.rendering
-        self._prompt = Prompt(Tokens(rendering.tokens), rendering.media) if message.HasField("rendering") else None
-        self.trail = Trail(message, request, self._namespace)
+        prompt = Prompt(Tokens(rendering.tokens), rendering.media) if message.HasField("rendering") else None
+        self.trail = Trail(message, request, self._namespace, prompt, cache.meter, tell)
         # The jobs, slots and peers that have been waited for, each at most once.
         self._tried: set[object] = set()
-        self._source = "slot"
         self._fork = 0
         self._stored_before_fetch: int | None = None
-        self._seconds: defaultdict[str, float] = defaultdict(float)
-
-    @contextmanager
-    def _phase(self, name: str) -> Iterator[None]:
-        started = time.perf_counter()
-        try:
-            with traces.span(name):
-                yield
-        finally:
-            self._seconds[name] += time.perf_counter() - started
-
-    def _queued(self) -> None:
-        if not self._told:
-            self._told = pb.GenerateEvent(queued=pb.Queued())
-            self._tell(self._told)
-
-    def _accepted(self, reused: int | None = None) -> None:
-        """`reused` tokens are in the request's slot, if it has one."""
-        event = pb.GenerateEvent(accepted=pb.Accepted())
-        if reused is not None:
-            length = len(self._prompt.tokens) if self._prompt else reused
-            event.accepted.expected.CopyFrom(self._outcome(Usage(reused, length - reused, 0)))
-        if reused is not None or not self._told or self._told.HasField("queued"):
-            self._told = event
-            self._tell(event)
-
-    @property
-    def expected(self) -> pb.Outcome:
-        return self._told.accepted.expected if self._told else pb.Outcome()
-
-    def _outcome(self, usage: Usage) -> pb.Outcome:
-        moving = sum(self._seconds.get(phase, 0) for phase in ("share", "restore") if self._source != "slot")
-        return pb.Outcome(
-            source=self._source if usage.reused else "none",
-            prompt_tokens=usage.reused + usage.computed,
-            reused_tokens=usage.reused,
-            generated_tokens=usage.generated,
-            saved_seconds=max(0, self._cache.meter.rates.compute(0, usage.reused) - moving),
-            reply_seconds=usage.generate_seconds,
-            seconds=self._seconds,
-            may_have_missed=True,
-        )
 
     @asynccontextmanager
     async def _turn(self, *, everything: bool = False) -> AsyncIterator[None]:
         turn = self._cache.queue.turn(
             self._arrived,
-            self._queue_seconds - self._seconds["queue"],
-            self._queued,
+            self._queue_seconds - self.trail.seconds["queue"],
+            self.trail.queued,
             self._message.tenant,
             everything=everything,
         )
         async with AsyncExitStack() as stack:
             try:
-                with self._phase("queue"):
+                with self.trail.phase("queue"):
                     await stack.enter_async_context(turn)
             except TimeoutError:
                 raise Unavailable("the request waited too long for a free slot") from None
-            if self._told:
+            if self.trail.told:
                 # The slots were last checked before it waited.
                 await self._cache.refresh()
             yield
@@ -145,7 +81,7 @@ class Generation:
 
     async def run(self) -> pb.Outcome:
         """Raises ApiError, EngineDown or TurnedAway."""
-        return self._outcome(await (self._in_all_slots() if self._request.takes_any_slot else self._in_one_slot()))
+        return self.trail.outcome(await (self._in_all_slots() if self._request.takes_any_slot else self._in_one_slot()))
 
     async def _in_all_slots(self) -> Usage:
         cache = self._cache
@@ -153,14 +89,14 @@ class Generation:
             await stack.enter_async_context(self._turn(everything=True))
             for slot in cache.slots:
                 await stack.enter_async_context(cache.lease(slot, Job(self._namespace)))
-            self._accepted()
+            self.trail.accepted()
             for slot in cache.slots:
                 await cache.protect(slot, b"", Tokens())
             before = [slot.held for slot in cache.slots]
             for slot in cache.slots:
                 slot.held = Held()
             try:
-                with self._phase("generate"):
+                with self.trail.phase("generate"):
                     return await self._engine.generate(0, self._request, self._emit, reuse=False, earlier=None)
             except ApiError as error:
                 # An engine that does not offer this has touched no slot.
@@ -175,19 +111,19 @@ class Generation:
     async def _in_one_slot(self) -> Usage:
         cache = self._cache
         while True:
-            if not self._prompt and not self._resident_slot():
-                with self._phase("render"):
-                    self._prompt = await self._engine.render(self._request)
-            if self._prompt and not self._prompt.media:
-                self._engine.check_fits(len(self._prompt.tokens))
+            if not self.trail.prompt and not self._resident_slot():
+                with self.trail.phase("render"):
+                    self.trail.prompt = await self._engine.render(self._request)
+            if self.trail.prompt and not self.trail.prompt.media:
+                self._engine.check_fits(len(self.trail.prompt.tokens))
             async with self._turn():
-                result = await (self._rendered(self._prompt) if self._prompt else self._unrendered())
+                result = await (self._rendered(self.trail.prompt) if self.trail.prompt else self._unrendered())
             if isinstance(result, Usage):
                 return result
             if result:
                 cache.sharing += 1
                 try:
-                    with self._phase("share"):
+                    with self.trail.phase("share"):
                         await result()
                 finally:
                     cache.sharing -= 1
@@ -198,8 +134,8 @@ class Generation:
         job = Job(self._namespace, reply_seconds=self._reply_seconds())
         async with self._cache.lease(slot, job):
             self.trail.job = job
-            self._accepted(slot.held.length)
-            with self._phase("generate"):
+            self.trail.accepted(slot.held.length)
+            with self.trail.phase("generate"):
                 return await SlotRun(self._cache, slot, job, self._request, None).generate(
                     self._reply, self._message.turn
                 )
@@ -213,32 +149,32 @@ class Generation:
         slot = cache.choose(namespace, prompt.tokens[:-1], stored)
         resident = slot.held.usable(namespace, wanted)
         if detour := self._from_slots(slot, wanted, resident, stored):
-            self._accepted()
+            self.trail.accepted()
             return detour
         job.done = job.step_end = max(resident, stored)
         stops = [] if rewinds(namespace) else [job.limit]
         job.pauses = cache.step_end(job, stops) is not None
         # Nothing is awaited between looking at the other jobs and adding ours, so a common prefix has one leader.
         async with cache.lease(slot, job):
-            self._accepted(resident)
-            with self._phase("share"):
+            self.trail.accepted(resident)
+            with self.trail.phase("share"):
                 if detour := await self._from_peers(wanted, resident, stored):
                     return detour
-            self.trail.prompt, self.trail.job = prompt, job
+            self.trail.job = job
             run = SlotRun(cache, slot, job, self._request, prompt)
-            with self._phase("restore"):
+            with self.trail.phase("restore"):
                 if await run.prepare():
                     fetched = self._stored_before_fetch is not None and job.done > self._stored_before_fetch
-                    self._source = "peer" if fetched else "store"
+                    self.trail.source = "peer" if fetched else "store"
             if job.done < stored and (rates := cache.meter.rates).worth(resident, stored) <= rates.restoring(stored):
                 self.trail.offered = max(self.trail.offered, stored)
             if job.done != resident:
-                self._accepted(job.done)
-            with self._phase("prefill"):
+                self.trail.accepted(job.done)
+            with self.trail.phase("prefill"):
                 usage = await run.prefill(warm=self._message.warm, fork=self._fork)
             if self._message.warm:
                 return usage
-            with self._phase("generate"):
+            with self.trail.phase("generate"):
                 return await run.generate(self._reply, self._message.turn)
 
     def _reply_seconds(self) -> float:

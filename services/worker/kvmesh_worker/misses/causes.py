@@ -7,11 +7,15 @@ from functools import cached_property
 from kvmesh.prefix import common_prefix
 from kvmesh_worker.misses.outline import Outline, Part, find_name
 
-_MONTH = r"(?:jan|feb|ma[ry]|apr|ju[nl]|aug|sep|oct|nov|dec)[a-z]{0,6}\.?"
+_MONTH = (
+    r"(?:jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sep(?:t|tember)?|oct(?:ober)?"
+    r"|nov(?:ember)?|dec(?:ember)?)\.?"
+)
 _DATE = re.compile(
     rf"""\b(?: \d{{4}}([-/.])\d\d?\1\d\d?(?:T[\d:.]+)? | \d\d?([-/.])\d\d?\2(?:\d{{4}}|\d\d)
     | \d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?(?:\ ?[ap]m)?
-    | {_MONTH}\ +\d\d?(?:st|nd|rd|th)?(?:,?\ \d{{4}})? | (?:\d\d?(?:st|nd|rd|th|\.)?\ (?:of\ )?)?{_MONTH},?\ \d{{4}}
+    | {_MONTH}\ +\d\d?(?!:\d)(?:st|nd|rd|th)?(?:,?\ \d{{4}})?
+    | (?:\d\d?(?:st|nd|rd|th|\.)?\ (?:of\ )?)?{_MONTH},?\ \d{{4}}
     | \d\d?(?:st|nd|rd|th|\.)?\ (?:of\ )?{_MONTH}
     | (?:mon|tues|wednes|thurs|fri|satur|sun)day | (?:mon|tue|wed|thu|fri|sat|sun)(?=,?\ (?:\d|{_MONTH}\ ))
     | 20\d\d[01]\d[0-3]\d(?:[T_-]?\d{{6}})? | 1[5-9]\d{{8}}(?:\d{{3}}|\.\d+)?

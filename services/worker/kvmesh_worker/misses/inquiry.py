@@ -1,6 +1,7 @@
 """Watches requests, and works out why one missed when a router asks. For a plain hit it only notes the prompt."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -14,7 +15,7 @@ from kvmesh.tasks import in_thread
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh.v1.records_pb2 import Miss
 from kvmesh_worker.engine import Engine, EngineDown
-from kvmesh_worker.generation import Generation, Trail
+from kvmesh_worker.generation import Generation
 from kvmesh_worker.misses.causes import Difference
 from kvmesh_worker.misses.memory import Memory, Seen
 from kvmesh_worker.misses.outline import Outline
@@ -23,6 +24,7 @@ from kvmesh_worker.misses.recollection import merged, recollect
 from kvmesh_worker.peers import Peers
 from kvmesh_worker.slot_cache import SlotCache
 from kvmesh_worker.store.store import ChunkStore
+from kvmesh_worker.trail import Trail
 
 _MOST_EXPLANATIONS = 1000
 # A router asks within moments. What it has not asked for is dropped, since a case holds its whole request.
@@ -45,6 +47,10 @@ class _Case:
 
 
 def _facts(cache: SlotCache, trail: Trail, outcome: pb.Outcome) -> Facts:
+    seconds = outcome.seconds
+    measured = (
+        seconds.get("prefill", 0) + seconds["generate"] - outcome.reply_seconds if "generate" in seconds else math.inf
+    )
     return Facts(
         length=outcome.prompt_tokens,
         reused=outcome.reused_tokens,
@@ -55,6 +61,7 @@ def _facts(cache: SlotCache, trail: Trail, outcome: pb.Outcome) -> Facts:
         # Within a JSON string the quotes would be escaped.
         replies=bytes(trail.request.fields.get("messages", b"")).count(b'"assistant"'),
         rates=cache.meter.rates,
+        measured=max(0, measured),
     )
 
 
@@ -98,7 +105,7 @@ class Inquiry:
         except asyncio.CancelledError:
             # A client that gives up on a slow prompt is the one that most needs the reason.
             if job := trail.job:
-                expected = generation.expected
+                expected = trail.expected
                 computed = job.done if job.done > expected.reused_tokens else 0
                 self._note(cache, trail, expected, expected.prompt_tokens if job.replying_since else computed)
             raise
