@@ -27,7 +27,7 @@ export const SOURCES = { slot: "a slot", store: "the store", peer: "another work
 function explainMiss(miss) {
   const [verdict, title] = CAUSES[miss.cause] ?? REASONS[miss.reason] ?? [miss.reason, miss.reason];
   const place = miss.position ? `From token ${count(miss.position)}${miss.where ? `, in ${miss.where}` : ""}. ` : "";
-  const cost = miss.tokens ? `It cost ${plural(miss.tokens, "token")} and about ${duration(miss.seconds)}.` : "";
+  const cost = miss.tokens ? `It cost ${plural(miss.tokens, "token")}, about ${duration(miss.seconds)}.` : "";
   const mood = UNAVOIDABLE.includes(miss.reason) ? "plain" : "lost";
   return { mood, verdict, title, explanation: place + cost, remedy: miss.remedy ?? "" };
 }

@@ -12,14 +12,17 @@ export const plural = (number, noun) => `${count(number)} ${noun}${number === 1 
 /** Rounded down, so that 100% means all. */
 export const percent = (part, whole) => (whole ? `${Math.floor((1000 * part) / whole) / 10}%` : NOTHING);
 
-export function duration(seconds) {
-  if (seconds == null) return NOTHING;
+export const unbroken = (text) => text.replaceAll(" ", "\u00a0");
+
+function withUnit(seconds) {
   if (seconds === 0) return "0 s";
   if (seconds < 0.9995)
     return `${seconds < 0.01 ? Number((seconds * 1000).toFixed(1)) : Math.round(seconds * 1000)} ms`;
   if (seconds < 120) return `${rounded(seconds)} s`;
   return seconds < 7200 ? `${rounded(seconds / 60)} min` : `${rounded(seconds / 3600)} h`;
 }
+
+export const duration = (seconds) => (seconds == null ? NOTHING : unbroken(withUnit(seconds)));
 
 export function size(bytes) {
   const units = ["B", "kB", "MB", "GB", "TB"];

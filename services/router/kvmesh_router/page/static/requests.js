@@ -3,7 +3,7 @@
 import { aroundDifference } from "./difference.js";
 import { byId, fill, setShare, setText, setTokenBar, syncList } from "./dom.js";
 import { explain } from "./explain.js";
-import { NOTHING, clock, count, duration, joined, plural } from "./format.js";
+import { NOTHING, clock, count, duration, joined, plural, unbroken } from "./format.js";
 
 const ROWS_AT_A_TIME = 20;
 const PHASES = ["place", "render", "queue", "share", "restore", "prefill", "generate"];
@@ -19,7 +19,7 @@ const inUse = (row) => row.open || row.contains(document.activeElement) || getSe
 
 function phasesOf({ seconds }) {
   const measurable = PHASES.filter((phase) => seconds[phase] >= 0.00005);
-  return joined(...measurable.map((phase) => `${phase} ${duration(seconds[phase])}`.replaceAll(" ", "\u00a0")));
+  return joined(...measurable.map((phase) => unbroken(`${phase} ${duration(seconds[phase])}`)));
 }
 
 function showDifference(node, before, after) {
