@@ -20,12 +20,13 @@ from kvmesh.v1 import worker_pb2, worker_pb2_grpc
 from kvmesh.v1.indexer_pb2 import Member
 from kvmesh_worker import cache_service
 from kvmesh_worker.archive import Archive
-from kvmesh_worker.attach.remote import Target, connect
+from kvmesh_worker.attach.remote import Target
 from kvmesh_worker.attach.start import attach
 from kvmesh_worker.engine import Engine
 from kvmesh_worker.llama.flags import Launch
 from kvmesh_worker.llama.identity import FileFacts
 from kvmesh_worker.llama.start import run_llama_server
+from kvmesh_worker.llama.transport import Transport
 from kvmesh_worker.pipe.start import Program, Starter
 from kvmesh_worker.service import WorkerService
 from kvmesh_worker.staging import Staging
@@ -86,7 +87,7 @@ async def open_engines(
     staging = Staging(slot_dir, None, memory, prefix=f"kvmesh-{ensure_secret(folder / 'id', length=4)}-")
     staging.sweep()
     stack.callback(staging.sweep)
-    transport = await stack.enter_async_context(connect())
+    transport = await stack.enter_async_context(Transport())
     return staging, lambda archive, standby: attach(transport, source, archive, known, standby)
 
 

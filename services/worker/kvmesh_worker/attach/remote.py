@@ -15,6 +15,7 @@ from kvmesh.errors import ApiError, EngineRefusal, SetupError
 from kvmesh_worker.engine import EngineDown
 from kvmesh_worker.llama.api import Api
 from kvmesh_worker.llama.replies import Json
+from kvmesh_worker.llama.transport import Transport
 
 # These routes are answered beside any computing, so a server that takes longer hangs.
 _GLANCE_SECONDS = 10
@@ -42,18 +43,13 @@ class Target:
     key: str = field(default="", repr=False)
 
 
-def connect() -> httpx.AsyncHTTPTransport:
-    # The server closes a connection after 5 idle seconds; we let go of it first.
-    return httpx.AsyncHTTPTransport(limits=httpx.Limits(max_connections=None, keepalive_expiry=4))
-
-
 def tag_of(slot: Json) -> float | None:
     """The tag of the last request that ran in one of `/slots`."""
     return slot.get("params", {}).get(TAG_FIELD)  # type: ignore[no-any-return]
 
 
 class RemoteApi(Api):
-    def __init__(self, transport: httpx.AsyncHTTPTransport, target: Target, *, loads: bool = False) -> None:
+    def __init__(self, transport: Transport, target: Target, *, loads: bool = False) -> None:
         """Only with `loads` does a call make a router load the model."""
         super().__init__(transport)
         self.target = target
@@ -133,7 +129,7 @@ class NotLoaded(EngineDown):
 
 async def discover(url: str, key: str) -> tuple[Front, list[str]]:
     """What answers at the URL, and the names of its models. Loads and wakes nothing."""
-    async with connect() as transport:
+    async with Transport() as transport:
         while True:
             try:
                 return await _discover(RemoteApi(transport, Target(url, key=key)))

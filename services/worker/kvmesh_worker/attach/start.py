@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
-import httpx
 import structlog
 
 from kvmesh.errors import ApiError, BadGateway
@@ -14,6 +13,7 @@ from kvmesh_worker.attach.remote import RemoteApi, Target
 from kvmesh_worker.attach.shared_server import POLL_SECONDS, SharedServer
 from kvmesh_worker.engine import Engine, EngineDown
 from kvmesh_worker.llama.identity import FileFacts
+from kvmesh_worker.llama.transport import Transport
 from kvmesh_worker.standby import Standby
 
 log = structlog.get_logger()
@@ -21,7 +21,7 @@ log = structlog.get_logger()
 
 @asynccontextmanager
 async def attach(
-    transport: httpx.AsyncHTTPTransport, target: Target, archive: Archive, known: FileFacts, standby: Standby
+    transport: Transport, target: Target, archive: Archive, known: FileFacts, standby: Standby
 ) -> AsyncIterator[Engine]:
     server = await _when_wanted(RemoteApi(transport, target), archive, known, standby)
     standby.wanted.clear()

@@ -14,6 +14,7 @@ from kvmesh.prefix import Tokens
 from kvmesh.tasks import uninterrupted
 from kvmesh_worker.engine import EngineDown, StateRefused, Usage
 from kvmesh_worker.llama import replies
+from kvmesh_worker.llama.transport import Transport
 
 # By then the engine has tokenized a request and given it to its slot.
 _ADMISSION_SECONDS = 0.5
@@ -31,15 +32,13 @@ def _reaching() -> Iterator[None]:
 
 
 class Api:
-    def __init__(self, transport: httpx.AsyncHTTPTransport) -> None:
+    def __init__(self, transport: Transport) -> None:
         self._transport = transport
         self._closed = False
 
     @classmethod
     def at_socket(cls, socket: Path) -> "Api":
-        # The engine closes a connection after 5 idle seconds; we let go of it first.
-        limits = httpx.Limits(max_connections=None, keepalive_expiry=4)
-        return cls(httpx.AsyncHTTPTransport(uds=str(socket), limits=limits, verify=False))
+        return cls(Transport(socket))
 
     async def close(self) -> None:
         self._closed = True
