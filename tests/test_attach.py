@@ -95,6 +95,19 @@ def test_what_the_server_would_reuse_is_kept_and_never_stored(serve, attach, mod
     turn(ledger, mesh, messages)
 
 
+@pytest.mark.parametrize("flags", [(), ("-np", 1), ("-np", 2)])
+def test_a_longer_state_in_the_servers_ram_cache_beats_a_shorter_one_in_the_store(serve, attach, model, ledger, flags):
+    server, messages = serve("-m", model, *flags), opening("parked")
+    mesh = attach(server)
+    turn(ledger, mesh, messages)
+    saved(mesh)
+    messages += [user("long", 100), {"role": "assistant", "content": "Yes."}]
+    turn(ledger, server, messages)
+    for number in range(4):
+        server.post("/completion", prompt=[300 + number] * 50, n_predict=1)
+    turn(ledger, mesh, messages)
+
+
 def test_shifted_state_is_never_stored(serve, attach, model, bare):
     server = serve("-m", model, "-np", 1, "-c", 512, "--context-shift", "--cache-reuse", 16)
     mesh, head, cut, tail = attach(server), user("head", 20), user("cut", 20), user("tail", 100)

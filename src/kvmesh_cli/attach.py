@@ -13,6 +13,7 @@ import msgspec
 from kvmesh.errors import SetupError
 from kvmesh.rpc import check_port
 from kvmesh_cli.engine_setup import EngineOptions
+from kvmesh_cli.urls import base_url
 from kvmesh_worker.attach.remote import Front, Target, discover
 
 T = TypeVar("T")
@@ -81,7 +82,7 @@ def attachment(
 
 
 def _base_url(text: str) -> str:
-    url = (text if "://" in text else f"http://{text}").rstrip("/").removesuffix("/v1")
+    url = base_url(text)
     try:
         parsed = httpx.URL(url)
     except httpx.InvalidURL:

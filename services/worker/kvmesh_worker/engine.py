@@ -205,6 +205,9 @@ class Engine(Protocol):
     async def restore(self, slot: int, file: Path) -> float:
         """The reverse of `save`. After StateRefused the slot is empty."""
 
+    async def holds_more(self, wanted: Tokens, restorable: int) -> bool:
+        """Whether other clients have left more than `restorable` tokens of the prompt, which a step would reuse."""
+
     async def erase(self, slot: int) -> None:
         """Empties the slot."""
 

@@ -210,7 +210,12 @@ class SlotCache:
             # It finds what its idle slots hold by itself. Given a shorter state, it would not look in its own cache.
             theirs = max([OPENING_TOKENS, *(held.usable(namespace, wanted) for held in self._parked)])
             idle = (each.held.shared(namespace, wanted) for each in self.slots if not each.job)
-            if max([theirs - 1, *idle]) >= self.archive.longest(namespace, wanted):
+            stored, rates = self.archive.longest(namespace, wanted), self.meter.rates
+            if max([theirs - 1, *idle]) >= stored:
+                return False
+            # Asking can take a save of every slot.
+            worth_asking = rates.worth(stored, len(wanted)) > len(self.slots) * rates.saving(len(wanted))
+            if worth_asking and await self.engine.holds_more(wanted, stored):
                 return False
         return await uninterrupted(self.archive.restore(self.engine, slot, self.meter, namespace, wanted))
 

@@ -14,7 +14,7 @@ from kvmesh.prefix import Name, digest, scoped
 from kvmesh.trust import is_loopback
 from kvmesh_worker.archive import Archive
 from kvmesh_worker.attach.remote import TAG_FIELD, Front, RemoteApi
-from kvmesh_worker.attach.shared_server import SharedServer, Sight, expendability, run_marks
+from kvmesh_worker.attach.shared_server import SharedServer, Sight, expendability, last_task, run_marks
 from kvmesh_worker.engine import EngineDown, EngineFacts, StateRefused, Usage
 from kvmesh_worker.llama import identity
 from kvmesh_worker.llama.probe import FIRST_SAFE_FORMAT, Probe, compute_probe, probe_tokens, run_probe
@@ -173,12 +173,13 @@ async def examine(api: RemoteApi, archive: Archive, known: identity.FileFacts) -
         snapshots=found.snapshots,
         advice=advice,
     )
+    used_before = any(last_task(slot) >= 0 for slot in slots)
     return SharedServer(
         facts=facts,
         api=api,
         media_marker=props.get("media_marker", "<__media__>"),
         cancels_only_streams=not safe,
-        sight=Sight(marks, adapters, await api.listing("/slots") if slots else []),
+        sight=Sight(marks, adapters, await api.listing("/slots") if slots else [], others_came=used_before),
         staging=archive.staging,
         learning_rate=settings["params"].get(TAG_FIELD, 0.1),
         keeps_checkpoints=not (safe or cuttable),

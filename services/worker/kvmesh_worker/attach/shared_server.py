@@ -8,6 +8,7 @@ import asyncio
 import random
 import struct
 import time
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
@@ -30,6 +31,7 @@ from kvmesh_worker.staging import Staging
 POLL_SECONDS = 1
 # What was seen of the slots this recently is enough to begin a save, which is checked again afterwards.
 _FRESH_SECONDS = 0.05
+_NO_TOKEN = 1 << 30
 
 
 def run_marks(props: Json) -> list[object]:
@@ -83,6 +85,9 @@ class Sight:
     claims: dict[int, _Claim] = field(default_factory=dict)
     when: float = 0
     apart: bool = False
+    # Whether a request that is not ours has been seen, and the last tags by which ours are known.
+    others_came: bool = False
+    tags: deque[float | None] = field(default_factory=lambda: deque(maxlen=1024))
     ending: str = ""
     ended: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -146,6 +151,8 @@ class SharedServer(LlamaServer):
             slots = await self._read_slots(wake=wake)
         except (EngineDown, ApiError) as error:
             raise self._end(str(error)) from error
+        known = {last_task(each) for each in sight.slots}
+        sight.others_came |= any(last_task(each) not in known and tag_of(each) not in sight.tags for each in slots)
         sight.slots, sight.when = slots, time.monotonic()
         for claim in sight.claims.values():
             claim.place = next((each["id"] for each in slots if claim.fits(each)), claim.place)
@@ -180,6 +187,7 @@ class SharedServer(LlamaServer):
         """Aims the slot's next request, and gives whether that may reuse state."""
         free, ours = self.places_requests, slot in self.sight.claims
         tag = _tag(learning_rate if isinstance(learning_rate, float) else self.learning_rate)
+        self.sight.tags.append(tag)
         self.sight.claims[slot] = claim = _Claim(None if free else self._place(slot), tag, running=True)
         self.api.aims[slot] = {"id_slot": -1 if free else claim.place, TAG_FIELD: tag}
         try:
@@ -220,14 +228,12 @@ class SharedServer(LlamaServer):
 
     async def restore(self, slot: int, file: Path) -> float:
         await self._look()
-        claims, ours = self.sight.claims, slot in self.sight.claims
+        claims = self.sight.claims
         seen = self.sight.slots[place := self._place(slot)]
         if seen["is_processing"]:
             raise StateRefused("other clients are using the server's slots")
         claims[slot] = claim = _Claim(place, running=True)
         try:
-            if not ours and expendability(seen)[1] and await self._has_already(place, file):
-                raise StateRefused("the server's slot holds more of the prompt")
             if self.keeps_checkpoints or self.sight.adapters:
                 # A request that reuses nothing drops the slot's checkpoints and gives it the default adapters.
                 self.api.aims[slot] = {"id_slot": place}
@@ -246,15 +252,29 @@ class SharedServer(LlamaServer):
         if (claim := self.sight.claims.pop(slot, None)) and claim.place is not None and self.facts.layout:
             await super().erase(claim.place)
 
-    async def _has_already(self, place: int, file: Path) -> bool:
-        """Whether the slot, which another client filled, goes beyond the file. Only a save shows its tokens."""
-        if self.facts.snapshots or not self.places_requests:
+    async def holds_more(self, wanted: Tokens, restorable: int) -> bool:
+        """The server shows neither its RAM cache nor its slots' tokens, but it can be made to load and save them."""
+        sight = self.sight
+        if not sight.others_came or self.facts.snapshots or not self.facts.layout:
             return False
-        with suppress(StateRefused, UnknownLayout):
-            async with self.staging.blank(file.stat().st_size, recycle=False) as theirs:
-                await self.api.save(place, theirs.path)
-                held, offered = [await in_thread(_tokens, path) for path in (theirs.path, file)]
-                return held.shared_with(offered) == len(offered) < len(held)
+        await self._look()
+        before = [seen.get("n_prompt_tokens") for seen in sight.slots]
+        # The server loads its best state for a prompt before it finds the last token invalid, and computes nothing.
+        with suppress(ApiError):
+            await self.api.call("/completion", {"prompt": [*wanted.ids(), _NO_TOKEN], "n_predict": 1})
+        await self._look()
+        # That may have swapped any idle slot. Only its length shows it, and on b9222 nothing does.
+        swapped = [seen["id"] for seen in sight.slots if seen.get("n_prompt_tokens", -1) != before[seen["id"]]]
+        for slot in [slot for slot, claim in sight.claims.items() if claim.place in swapped and not claim.running]:
+            del sight.claims[slot]
+        ours = {claim.place for claim in sight.claims.values()}
+        for seen in (seen for seen in sight.slots if seen["id"] not in ours and not seen["is_processing"]):
+            if seen.get("n_prompt_tokens", len(wanted)) > restorable:
+                with suppress(StateRefused, UnknownLayout, OSError):
+                    async with self.staging.blank(len(wanted) * self.facts.layout.token_bytes, recycle=False) as file:
+                        await self.api.save(seen["id"], file.path)
+                        if (await in_thread(_tokens, file.path)).shared_with(wanted) > restorable:
+                            return True
         return False
 
     async def failed(self) -> str:

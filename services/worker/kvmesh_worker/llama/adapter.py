@@ -188,6 +188,9 @@ class PrivateServer(LlamaServer):
     def swaps_slots(self) -> bool:
         return False
 
+    async def holds_more(self, wanted: Tokens, restorable: int) -> bool:
+        return False
+
     def keep_apart(self) -> None:
         """Every request is pinned to its slot already."""
 

@@ -137,6 +137,9 @@ class PipeEngine:
         async with self._turn:
             await uninterrupted(self._commands.reset(slot))
 
+    async def holds_more(self, wanted: Tokens, restorable: int) -> bool:
+        return False
+
     async def lost_slots(self, *, wake: bool) -> set[int]:
         """It is never given more ids than it holds."""
         return set()
