@@ -43,7 +43,7 @@ def show(title: str, rows: list[Row], trace: list[Request], fleet: Fleet, stretc
         workers = {"workers": fleet.workers, "slots": fleet.slots, "disk_bytes_each": disk, "rates": fleet.speeds}
         print(msgspec.json.format(msgspec.json.encode({**replayed, **workers, "rows": rows})).decode())
         return
-    space = "unlimited" if disk is None else f"{disk / 1e9:,.4g} GB of"
+    space = "unlimited" if disk is None else f"{disk / 1e9:,.4g} GB"
     print(f"{title}: {len(trace):,} requests, of whose prompt tokens at most {ceiling(trace):.1%} can be reused.")
-    print(f"{fleet.workers:,} workers, each with {fleet.slots} slots and {space} disk; times scaled by {stretch:.3g}.")
+    print(f"Workers: {fleet.workers:,}. Slots each: {fleet.slots}. Disk each: {space}. Times scaled by {stretch:.3g}.")
     report.show(rows, as_json=False)
