@@ -12,7 +12,7 @@ from kvmesh_worker.sizing.gguf_header import GgufHeader
 from kvmesh_worker.sizing.machine import Gpu, Machine, amd_gpus, apple_gpu, nvidia_gpus, within_cgroups
 from kvmesh_worker.sizing.model import describe
 from kvmesh_worker.sizing.plan import Measured, Wishes, plan
-from kvmesh_worker.sizing.settings import interpret
+from kvmesh_worker.sizing.settings import NEWER_BUILD, OLDER_BUILD, interpret
 
 MIB, GIB = 1 << 20, 1 << 30
 HYBRID = {"full_attention_interval": 4, "ssm.conv_kernel": 4, "ssm.inner_size": 6144}
@@ -65,6 +65,21 @@ def reason(sizes, topic):
 )
 def test_a_token_costs_only_the_layers_that_grow(architecture, extra, flags, expected):
     assert memory.token_bytes(settings(model(17, architecture, extra), flags)) == expected
+
+
+@pytest.mark.parametrize(
+    ("build", "flags", "alone", "kept"),
+    [
+        (NEWER_BUILD, "", False, 3),
+        (NEWER_BUILD, "--ctx-checkpoints 5", False, 5),
+        (OLDER_BUILD, "", False, 0),
+        (OLDER_BUILD, "", True, 18),
+    ],
+)
+def test_only_the_checkpoints_that_the_engine_may_keep_are_counted(build, flags, alone, kept):
+    given = replace(settings(model(17, "qwen35", HYBRID), flags), build=build)
+    sizes = plan(given.without_worker() if alone else given, machine(49152), Wishes(slots=4, context=131072))
+    assert sizes.uses["host"].checkpoints == 4 * kept * memory.checkpoint_bytes(given, 131072)
 
 
 def test_slots_go_before_the_context_falls_below_64k():

@@ -99,6 +99,12 @@ def test_the_text_names_the_memory_the_choices_and_the_command(tmp_path):
     assert "--top-k 7" in lines[-1]
 
 
+def test_the_model_may_be_named_as_for_up(tmp_path):
+    words = ["plan", "--model", str(tiny_model()), "--json", "--", "-ctk", "q8_0"]
+    found = json.loads(CliRunner().invoke(app, words, env={"XDG_CACHE_HOME": str(tmp_path)}).stdout)
+    assert (found["key_type"], found["command"][2]) == ("q8_0", str(tiny_model()))
+
+
 @pytest.fixture
 def shards(tmp_path):
     writer = gguf.GGUFWriter(tmp_path / "big.gguf", "llama", split_max_tensors=1)

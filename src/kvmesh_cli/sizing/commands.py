@@ -13,23 +13,24 @@ from kvmesh_cli import options as o
 from kvmesh_cli.options import option
 
 Model = Annotated[
-    str,
-    typer.Argument(
-        metavar="MODEL", envvar="KVMESH_MODEL", help="A GGUF file, a folder, or OWNER/NAME[:QUANT] on Hugging Face."
-    ),
+    str | None, typer.Argument(metavar="MODEL", help="A GGUF file, a folder, or OWNER/NAME[:QUANT] on Hugging Face.")
 ]
+NamedModel = Annotated[str | None, option("model", "In place of MODEL.")]
 Json = Annotated[bool, option("json", "Print JSON.")]
 
 
-def _engine_flags(model: str, given: list[str] | None) -> list[str]:
-    if model.startswith("-"):
-        raise SetupError(f"{model} is not a model: name the model before the engine's flags")
-    return o.engine_flags(given)
+def _model_and_flags(first: str | None, rest: list[str] | None, named: str | None) -> tuple[str, list[str]]:
+    if first and not first.startswith("-"):
+        return first, o.engine_flags(rest)
+    if not named:
+        raise SetupError("name the model, before any engine flags: a GGUF file, a folder, or OWNER/NAME[:QUANT]")
+    return named, o.engine_flags([first, *(rest or ())] if first else rest)
 
 
 def plan(
-    model: Model,
+    model: Model = None,
     engine_flags: o.EngineFlags = None,
+    named_model: NamedModel = None,
     ctx: o.Context = None,
     slots: o.Slots = None,
     threads: o.Threads = None,
@@ -50,7 +51,8 @@ def plan(
     from kvmesh_cli.engine_setup import EngineOptions
     from kvmesh_cli.sizing import planning
 
-    engine = EngineOptions(model, None, llama_server, slots, ctx, threads, _engine_flags(model, engine_flags))
+    model, flags = _model_and_flags(model, engine_flags, named_model)
+    engine = EngineOptions(model, None, llama_server, slots, ctx, threads, flags)
     data_dir = data_dir or user_data_path("kvmesh")
     if standalone:
         report = planning.for_standalone(engine, workers, slot_dir or data_dir / "slots")
@@ -63,8 +65,9 @@ def plan(
 
 
 def probe(
-    model: Model,
+    model: Model = None,
     engine_flags: o.EngineFlags = None,
+    named_model: NamedModel = None,
     kv_types: Annotated[str, option("kv-types", "The KV types to try, separated by commas.")] = "q8_0,q5_1,q4_0",
     max_ctx: Annotated[
         int | None, option("max-ctx", "The longest context to try.", min=1, show_default="the trained context")
@@ -87,10 +90,11 @@ def probe(
     """Find by real launches the longest context that starts, answers and keeps its speed."""
     from kvmesh_cli.sizing import probe
 
+    model, flags = _model_and_flags(model, engine_flags, named_model)
     options = probe.ProbeOptions(
         model=model,
         llama_server=llama_server,
-        flags=_engine_flags(model, engine_flags),
+        flags=flags,
         kv_types=kv_types,
         max_context=max_ctx,
         fill=fill,

@@ -78,7 +78,7 @@ def for_kvmesh(options: engine_setup.EngineOptions, workers: int, data_dir: Path
 def for_standalone(options: engine_setup.EngineOptions, workers: int, slot_dir: Path) -> Report:
     user, source = standalone.user_flags(options.flags, os.environ), models.resolve(options.model or "")
     machine, release, model = read_machine(), _release(options.llama_server), read_model(source.path)
-    settings = replace(engine_setup.read_settings(model, user, machine), build=release.build)
+    settings = replace(engine_setup.read_settings(model, user, machine), build=release.build).without_worker()
     given = Wishes(workers, options.slots, options.context, options.threads)
     sizes = standalone.explain(plan(settings, machine, standalone.wishes(user, given, model.trained_context)))
     cache = standalone.cache_ram(sizes, machine, user, "--cache-ram" in release.flags)

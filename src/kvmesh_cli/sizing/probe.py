@@ -111,7 +111,8 @@ def _describe(trial: Trial) -> str:
 
 
 def probe(options: ProbeOptions) -> Outcome:
-    kv_types = [check_kv_type(name) for name in dict.fromkeys(map(str.strip, options.kv_types.split(",")))]
+    names = options.kv_types.lower().replace(",", " ").split() or [options.kv_types]
+    kv_types = list(map(check_kv_type, dict.fromkeys(names)))
     user = flags.UserFlags(options.flags, os.environ)
     for option, remedy in _OWN_OPTIONS.items():
         if user.on_command_line(option):
@@ -123,7 +124,7 @@ def probe(options: ProbeOptions) -> Outcome:
         raise SetupError(f"{options.samples} samples need a context of more than {room} tokens")
     least = min(most, -(-(fill + room) // CONTEXT_STEP) * CONTEXT_STEP)
     release = read_release(programs.llama_server(options.llama_server))
-    settings = replace(settings, build=release.build)
+    settings = replace(settings, build=release.build).without_worker()
     sizes = plan(replace(settings, types_given=True), machine, Wishes(slots=1, context=least))
     # Left to itself, the engine would make room for a longer context by moving layers to the host.
     layers = ("--n-gpu-layers", sizes.gpu_layers) if settings.gpus and settings.gpu_layers is None else ()

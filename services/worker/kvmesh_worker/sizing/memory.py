@@ -88,10 +88,12 @@ def checkpoint_bytes(settings: Settings, tokens: int) -> int:
     return sum(layer.recurrent_bytes for layer in settings.model.layers) + cells * (window + _SAVED_CELL_BYTES)
 
 
-def _checkpoints(settings: Settings, tokens: int, count: int) -> int:
+def _checkpoints(settings: Settings, slots: int, tokens: int, count: int) -> int:
+    """The bytes that a slot keeps of `count` checkpoints."""
     if settings.full_window and not any(layer.recurrent_bytes for layer in settings.model.layers):
         return 0
-    return checkpoint_bytes(settings, tokens) * min(settings.checkpoints, count)
+    most = own_checkpoints(settings, slots, tokens) if settings.checkpoints is None else settings.checkpoints
+    return checkpoint_bytes(settings, tokens) * min(most, count)
 
 
 def own_checkpoints(settings: Settings, slots: int, context: int) -> int:
@@ -102,18 +104,17 @@ def own_checkpoints(settings: Settings, slots: int, context: int) -> int:
 
 def conversation_bytes(settings: Settings, tokens: int) -> int:
     """A conversation as the engine's RAM cache keeps it, with the checkpoints that it gathers."""
-    checkpoints = _checkpoints(settings, tokens, tokens // _CHECKPOINT_SPACING + 1)
+    checkpoints = _checkpoints(settings.without_worker(), 1, tokens, tokens // _CHECKPOINT_SPACING + 1)
     return tokens * _rows_bytes(settings, windowed=False) + checkpoint_bytes(settings, tokens) + checkpoints
 
 
 def state_bytes(settings: Settings, tokens: int) -> int:
     """The slot file after one prompt of this length."""
     full, window = _rows_bytes(settings, windowed=False), _rows_bytes(settings, windowed=True)
-    size = tokens * (_SAVED_TOKEN_BYTES + (full + _SAVED_CELL_BYTES if full else 0)) + checkpoint_bytes(
-        settings, tokens
-    )
+    row = _SAVED_TOKEN_BYTES + (full + _SAVED_CELL_BYTES if full else 0)
+    size = tokens * row + checkpoint_bytes(settings, tokens)
     if settings.build.saves_checkpoints:
-        return size + _checkpoints(settings, tokens, _PROMPT_CHECKPOINTS if tokens > settings.micro_batch else 1)
+        return size + _checkpoints(settings, 1, tokens, _PROMPT_CHECKPOINTS if tokens > settings.micro_batch else 1)
     beyond_window = min(tokens, _window_cells(settings, 1, tokens)) - min(tokens, settings.model.window)
     return size + (beyond_window * (window + _SAVED_CELL_BYTES) if window else 0)
 
@@ -160,7 +161,8 @@ def footprint(settings: Settings, slots: int, context: int, gpu_layers: int) -> 
     host = uses[HOST]
     host["compute"] = activations + 4 * model.vocabulary * slots
     host["masks"] = masks if HOST in homes or not settings.kv_offload else 4 * batch * attended
-    host["checkpoints"] = slots * _checkpoints(settings, context, context // _CHECKPOINT_SPACING + _PROMPT_CHECKPOINTS)
+    gathered = context // _CHECKPOINT_SPACING + _PROMPT_CHECKPOINTS
+    host["checkpoints"] = slots * _checkpoints(settings, slots, context, gathered)
     host["program"] = settings.build.program_bytes + _WORD_BYTES * model.vocabulary
     host["program"] += _CELL_BYTES * cells * bool(widest) + _GPU_RUNTIME_BYTES * bool(runtimes)
     if draft := settings.draft:

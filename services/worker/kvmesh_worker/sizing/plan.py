@@ -209,13 +209,15 @@ def plan(settings: Settings, machine: Machine, wishes: Wishes, measured: Sequenc
     if context > trained:
         reasons.append(Reason("training", f"the engine may cap a slot at the trained {trained:,} tokens", warning=True))
     left = machine.memory // wishes.workers - host_peak(settings, footprint(room.settings, slots, context, layers))
+    # A worker turns checkpoints off on a build that does not save them.
+    unchecked = settings.checkpoints is None and not settings.build.saves_checkpoints
     return Plan(
         settings=settings,
         slots=slots,
         context=context,
         threads=wishes.threads or max(1, machine.cores // wishes.workers),
         gpu_layers=layers,
-        uses=footprint(settings, slots, context, layers),
+        uses=footprint(replace(settings, checkpoints=0) if unchecked else settings, slots, context, layers),
         staging_bytes=max(0, left // 3),
         fits=not obstacle,
         reasons=tuple(reasons),

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from kvmesh.errors import SetupError
 from kvmesh_worker.llama import flags
@@ -24,6 +24,8 @@ BLOCK_BYTES = {
     "q4_0": 18,
     "iq4_nl": 18,
 }
+# What llama-server keeps for each slot unless it is told otherwise.
+_ENGINE_CHECKPOINTS = 32
 _EXPERTS = r"\.ffn_(up|down|gate|gate_up)_(ch)?exps"
 _DENSE = r"\.ffn_(up|down|gate)\."
 
@@ -57,7 +59,8 @@ class Settings:
     flash_attention: bool
     full_window: bool
     unified_kv: bool
-    checkpoints: int
+    # For each slot. None leaves it to the worker, which has a bound of its own.
+    checkpoints: int | None
     # Those that the engine will use, with the main one's index and each one's share of the layers.
     gpus: tuple[Gpu, ...]
     main_gpu: int
@@ -75,6 +78,9 @@ class Settings:
     projector_bytes: int
     projector_offload: bool
     build: Build = OLDER_BUILD
+
+    def without_worker(self) -> "Settings":
+        return replace(self, checkpoints=_ENGINE_CHECKPOINTS) if self.checkpoints is None else self
 
 
 def check_kv_type(name: str) -> str:
@@ -106,7 +112,7 @@ def interpret(
         flash_attention=user.value(flags.FLASH_ATTENTION) not in ("off", "disabled", "false", "0"),
         full_window=user.switch(flags.FULL_WINDOW),
         unified_kv=user.switch(flags.UNIFIED_KV, flags.SPLIT_KV),
-        checkpoints=32 if checkpoints is None else max(0, checkpoints),
+        checkpoints=checkpoints and max(0, checkpoints),
         gpus=gpus,
         main_gpu=main_gpu,
         shares=_shares(user, gpus),
