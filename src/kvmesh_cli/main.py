@@ -3,6 +3,7 @@
 import os
 import resource
 import sys
+from importlib.metadata import version
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,21 +23,41 @@ from kvmesh_cli.sizing import commands as sizing
 
 
 class _Commands(TyperGroup):
-    """`bench` takes engine flags as arguments, so it cannot be a group: `bench simulate` is a name with a space."""
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        """Wraps each command's first sentence, which typer would cut off."""
+        rows = [(name, command.get_short_help_str(sys.maxsize)) for name, command in self.commands.items()]
+        with formatter.section("Commands"):
+            formatter.write_dl(rows)
 
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
+        """`bench` takes engine flags as arguments, so it cannot be a group: `bench simulate` is a name with a space."""
         joined = " ".join(args[:2])
         return super().resolve_command(ctx, [joined, *args[2:]] if joined in self.commands else args)
 
 
 app = typer.Typer(
     cls=_Commands,
-    help="One durable prompt cache for any number of llama.cpp servers.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print("kvmesh", version("kvmesh"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    """One durable prompt cache for any number of llama.cpp servers. Begin with `kvmesh up`."""
 
 
 app.command()(serve.up)
@@ -47,7 +68,7 @@ for command in (serve.router, serve.indexer, serve.worker, engine, operate.statu
     app.command()(command)
 app.command()(bench.bench)
 app.command("bench simulate")(simulate)
-app.add_typer(operate.cache, name="cache")
+app.add_typer(operate.cache, name="cache", cls=_Commands)
 
 
 @app.command()
@@ -67,7 +88,7 @@ def health(
 
 
 @app.command()
-def secret(files: Annotated[list[Path], typer.Argument(metavar="FILE...")]) -> None:
+def secret(files: Annotated[list[Path], typer.Argument(metavar="FILE")]) -> None:
     """Write a random token or password into each file that does not exist yet."""
     for file in files:
         ensure_secret(file.expanduser())

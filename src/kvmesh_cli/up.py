@@ -133,20 +133,9 @@ def _stages(settings: UpSettings, scratch: Path, token: str, indexer: tuple[str,
     url, redis = settings.redis, []
     if isinstance(url, Path):
         (folder := settings.data_dir / "redis").mkdir(mode=0o700, exist_ok=True)
-        words = (
-            url,
-            "--port",
-            0,
-            "--unixsocket",
-            scratch / "redis.sock",
-            "--dir",
-            folder,
-            "--appendonly",
-            "yes",
-            "--save",
-            "",
-        )
-        url, redis = f"unix://{scratch / 'redis.sock'}", [_Service("redis-server", list(map(str, words)))]
+        socket, durable = scratch / "redis.sock", ("--dir", str(folder), "--appendonly", "yes", "--save", "")
+        redis = [_Service("redis-server", [str(url), "--port", "0", "--unixsocket", str(socket), *durable])]
+        url = f"unix://{socket}"
     index = service("indexer", {"host": indexer[0], "port": indexer[1]}, KVMESH_REDIS=url)
     return [[router], workers, [index], redis]
 
@@ -168,6 +157,7 @@ def _banner(settings: UpSettings, url: str, indexer: str) -> str:
         f"  curl {url}/v1/chat/completions -H 'Content-Type: application/json' \\",
         *(["    -H 'Authorization: Bearer YOUR_KEY' \\"] if keyed else []),
         """    -d '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 40}'""",
+        f"The dashboard and a chat are at {url}/",
     ]
     if not (keyed or is_loopback(settings.host)):
         lines.append(f"Anyone who can reach port {settings.port} of this machine can use it: there is no key.")
