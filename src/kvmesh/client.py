@@ -12,6 +12,7 @@ import grpc
 
 from kvmesh.v1 import admin_pb2 as admin
 from kvmesh.v1 import inference_pb2 as api
+from kvmesh.v1 import records_pb2 as records
 from kvmesh.v1.admin_pb2_grpc import AdminStub
 from kvmesh.v1.inference_pb2_grpc import InferenceStub
 
@@ -91,6 +92,16 @@ class Client:
     def resume(self, worker: str, *, timeout: float | None = None) -> admin.WorkerInfo:
         return self._admin.ResumeWorker(admin.ResumeWorkerRequest(id=worker), timeout=timeout, metadata=self._key)
 
+    def requests(self, limit: int = 0, *, timeout: float | None = None) -> list[records.RequestRecord]:
+        request = admin.ListRequestsRequest(limit=limit)
+        return list(self._admin.ListRequests(request, timeout=timeout, metadata=self._key).requests)
+
+    def request(self, id: str, *, timeout: float | None = None) -> records.RequestRecord:
+        return self._admin.GetRequest(admin.GetRequestRequest(id=id), timeout=timeout, metadata=self._key)
+
+    def stats(self, *, timeout: float | None = None) -> records.Totals:
+        return self._admin.GetStats(records.ReadTotalsRequest(), timeout=timeout, metadata=self._key)
+
 
 class AsyncClient:
     """As Client, for asyncio. Cancelling a task cancels its request."""
@@ -154,3 +165,13 @@ class AsyncClient:
 
     async def resume(self, worker: str, *, timeout: float | None = None) -> admin.WorkerInfo:
         return await self._admin.ResumeWorker(admin.ResumeWorkerRequest(id=worker), timeout=timeout, metadata=self._key)
+
+    async def requests(self, limit: int = 0, *, timeout: float | None = None) -> list[records.RequestRecord]:
+        request = admin.ListRequestsRequest(limit=limit)
+        return list((await self._admin.ListRequests(request, timeout=timeout, metadata=self._key)).requests)
+
+    async def request(self, id: str, *, timeout: float | None = None) -> records.RequestRecord:
+        return await self._admin.GetRequest(admin.GetRequestRequest(id=id), timeout=timeout, metadata=self._key)
+
+    async def stats(self, *, timeout: float | None = None) -> records.Totals:
+        return await self._admin.GetStats(records.ReadTotalsRequest(), timeout=timeout, metadata=self._key)

@@ -12,6 +12,7 @@ from kvmesh.errors import ApiError
 from kvmesh_router.dialects.dialect import Enough, Reply
 from kvmesh_router.dispatch import Emit
 from kvmesh_router.gateway import Gateway
+from kvmesh_router.records.visit import Visit
 from kvmesh_router.task import ClientRequest
 
 # The first heartbeat commits the status 200, so errors get this long to come as HTTP errors.
@@ -34,7 +35,7 @@ class EventStream:
         beating = asyncio.create_task(self._beat())
         with suppress(ConnectionError):
             try:
-                with suppress(Enough):
+                with suppress(Enough), Visit.current().noting_failure():
                     await generate(lambda data: self._write(self._reply.feed(data)))
                 last = self._reply.end()
             except ApiError as error:

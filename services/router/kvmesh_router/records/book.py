@@ -1,6 +1,7 @@
 """Writes this router's records in batches, off the requests' path, and reads the whole fleet's."""
 
 import asyncio
+import time
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -10,7 +11,7 @@ import grpc
 
 from kvmesh import rpc, traces
 from kvmesh.errors import NotFound, Unavailable
-from kvmesh.tasks import Background
+from kvmesh.tasks import Background, race
 from kvmesh.v1 import records_pb2 as pb
 from kvmesh.v1.records_pb2_grpc import RecordsStub
 from kvmesh.v1.worker_pb2 import ExplainRequest, Explanation
@@ -24,6 +25,11 @@ DEFAULT_LIMIT = 100
 _MOST_UNSENT = 1000
 # Records gather for this long, which also keeps the work away from the next request's first token.
 _GATHER_SECONDS = 0.05
+# A client that answers at once has sent its next request by then.
+_LULL_SECONDS = 0.2
+# Without a lull, misses are explained when they are this many or this old, before the workers forget them.
+_MOST_DEFERRED, _DEFERRED_SECONDS = 32, 120
+_WAITING_PHASES = ("place", "render", "queue", "share", "restore")
 _INDEXER_SECONDS = 3
 _EXPLAIN_SECONDS = 15
 _TRACED_FIELDS = ("id", "status", "model", "worker", "source", "prompt_tokens", "reused_tokens", "generated_tokens")
@@ -39,9 +45,13 @@ async def _answer(call: Awaitable[T]) -> T:
 def _settle(kept: pb.KeptRecord, explanation: Explanation | None, *, with_text: bool = False) -> None:
     kept.unexplained = False
     if explanation:
-        kept.record.miss.CopyFrom(explanation.miss)
+        record, miss = kept.record, kept.record.miss
+        miss.CopyFrom(explanation.miss)
+        # The worker's figure is an estimate, and cannot be more than the prompt took.
+        waited = sum(record.seconds.get(phase, 0) for phase in _WAITING_PHASES)
+        miss.seconds = max(0, min(miss.seconds, (record.first_token_seconds or record.total_seconds) - waited))
         if with_text:
-            kept.record.miss.MergeFrom(explanation.private)
+            miss.MergeFrom(explanation.private)
 
 
 class Book:
@@ -54,7 +64,9 @@ class Book:
         self._added: deque[pb.KeptRecord] = deque(maxlen=_MOST_UNSENT)
         self._amended: deque[pb.KeptRecord] = deque(maxlen=_MOST_UNSENT)
         self._unexplained: deque[pb.KeptRecord] = deque(maxlen=_MOST_UNSENT)
-        self._due = asyncio.Event()
+        self._visits: set[Visit] = set()
+        self._last_end = 0.0
+        self._due, self._missed = asyncio.Event(), asyncio.Event()
         self._writing = asyncio.Lock()
         self._explaining = Background()
 
@@ -62,11 +74,14 @@ class Book:
     def recording(self, route: str, tenant: bytes) -> Iterator[Visit]:
         visit = Visit(route, tenant)
         visit.make_current()
+        self._visits.add(visit)
         with traces.span(route, server=True) as describe:
             try:
                 with visit.noting_failure():
                     yield visit
             finally:
+                self._visits.remove(visit)
+                self._last_end = time.monotonic()
                 self._add(kept := visit.record())
                 describe({f"kvmesh.{field}": getattr(kept.record, field) for field in _TRACED_FIELDS})
 
@@ -75,22 +90,46 @@ class Book:
         self._added.append(kept)
         if kept.unexplained:
             self._unexplained.append(kept)
+            self._missed.set()
         self._due.set()
 
     async def run(self) -> None:
         try:
-            while True:
-                await self._due.wait()
-                await asyncio.sleep(_GATHER_SECONDS)
-                self._due.clear()
-                self._start_explaining()
-                try:
-                    await self._write()
-                except Unavailable:
-                    self._due.set()
-                    await asyncio.sleep(1)
+            await race(self._keep_writing(), self._keep_explaining())
         finally:
             await self._explaining.cancel()
+
+    async def _keep_writing(self) -> None:
+        while True:
+            await self._due.wait()
+            await asyncio.sleep(_GATHER_SECONDS)
+            self._due.clear()
+            try:
+                await self._write()
+            except Unavailable:
+                self._due.set()
+                await asyncio.sleep(1)
+
+    async def _keep_explaining(self) -> None:
+        """Explaining takes CPU from engines, so it goes one miss at a time, and only while no prompt is computed."""
+        while True:
+            if not (waiting := self._unexplained):
+                self._missed.clear()
+                await self._missed.wait()
+            elif len(waiting) >= _MOST_DEFERRED or time.time() - waiting[0].record.time > _DEFERRED_SECONDS:
+                self._start_explaining()
+            elif self._in_a_lull():
+                await asyncio.wait([self._explaining.spawn(self._amend([waiting.popleft()]))])
+            else:
+                await asyncio.sleep(_LULL_SECONDS)
+
+    def _in_a_lull(self) -> bool:
+        # The workers' backlogs tell of other routers' requests.
+        return (
+            time.monotonic() >= self._last_end + _LULL_SECONDS
+            and all(visit.answering for visit in self._visits)
+            and not any(link.connected and link.status.backlog_seconds for link in self._fleet.links.values())
+        )
 
     async def settle(self) -> None:
         """Returns when the misses of all the requests that have ended here are explained and counted."""

@@ -83,6 +83,10 @@ class Visit:
     def source(self) -> str:
         return self.tasks[0].outcome.source if self.tasks else ""
 
+    @property
+    def answering(self) -> bool:
+        return bool(self.tasks and self.tasks[-1].first_token)
+
     def begin_task(self, *, first_of_prompt: bool) -> Progress:
         """Only the first task's miss is explained."""
         self.tasks.append(Progress(b"" if self.tasks else self._key, first_of_prompt=first_of_prompt))

@@ -1,7 +1,6 @@
 """Watches requests, and works out why one missed when a router asks. For a plain hit it only notes the prompt."""
 
 import asyncio
-import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -27,10 +26,8 @@ from kvmesh_worker.store.store import ChunkStore
 from kvmesh_worker.trail import Trail
 
 _MOST_EXPLANATIONS = 1000
-# A router asks within moments. What it has not asked for is dropped, since a case holds its whole request.
-_MOST_OPEN, _OPEN_SECONDS = 256, 60
-# For this long after a request has ended, the first tokens of others come before its explanation.
-_PATIENCE_SECONDS = 1
+# A router asks well before either limit. What it has not asked for is dropped, since a case holds its whole request.
+_MOST_OPEN, _OPEN_SECONDS = 256, 300
 # Rendering a token costs far less than a twentieth of computing it.
 _RENDERED_PER_COMPUTED = 20
 
@@ -47,10 +44,6 @@ class _Case:
 
 
 def _facts(cache: SlotCache, trail: Trail, outcome: pb.Outcome) -> Facts:
-    seconds = outcome.seconds
-    measured = (
-        seconds.get("prefill", 0) + seconds["generate"] - outcome.reply_seconds if "generate" in seconds else math.inf
-    )
     return Facts(
         length=outcome.prompt_tokens,
         reused=outcome.reused_tokens,
@@ -61,7 +54,6 @@ def _facts(cache: SlotCache, trail: Trail, outcome: pb.Outcome) -> Facts:
         # Within a JSON string the quotes would be escaped.
         replies=bytes(trail.request.fields.get("messages", b"")).count(b'"assistant"'),
         rates=cache.meter.rates,
-        measured=max(0, measured),
     )
 
 
@@ -153,11 +145,6 @@ class Inquiry:
         if running := self._running.get(key):
             await running.wait()
         if case := self._open.get(key):
-            cache = case.cache
-            while any(not job.replying_since for job in cache.jobs):
-                if (left := case.ended + _PATIENCE_SECONDS - time.monotonic()) <= 0:
-                    break
-                await asyncio.sleep(min(left, 0.05))
             async with self._working:
                 explanation = await self._work_out(case) if key in self._open else None
                 # Unless it has been forgotten meanwhile.

@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from kvmesh.prefix import Name, Tokens, scoped
+from kvmesh.prefix import TOKEN_BYTES, Name, Tokens, scoped
 from kvmesh_worker.engine import Request
 from kvmesh_worker.misses import likeness
 from kvmesh_worker.slots import BOUNDARY_MARGIN
@@ -16,6 +16,7 @@ from kvmesh_worker.store.tree import ChunkTree
 
 MOST_PROMPTS = 1024
 MOST_BYTES = 64 << 20
+_END_BYTES = 64 * TOKEN_BYTES
 
 # A tenant and a salt.
 Owner = tuple[bytes, bytes]
@@ -109,9 +110,13 @@ class Memory:
         """The longest prompt that this one begins with, but for its last `header` tokens, and as far as it is known."""
 
         def extended(seen: Seen) -> bool:
-            stem = memoryview(seen.tokens.packed).cast("i")[: max(0, seen.length - header)]
+            stem = memoryview(seen.tokens.packed)[: max(0, seen.length - header) * TOKEN_BYTES]
             # Any prompt may begin with a few given tokens.
-            return len(stem) > BOUNDARY_MARGIN and prompt.packed.startswith(stem)
+            if len(stem) <= BOUNDARY_MARGIN * TOKEN_BYTES:
+                return False
+            # The end first, since all of them may begin with one long system prompt.
+            end = stem[-_END_BYTES:]
+            return prompt.packed.startswith(end, len(stem) - len(end)) and prompt.packed.startswith(stem)
 
         found = (seen for seen in self._prompts if seen.namespace == namespace and extended(seen))
         return max(found, key=lambda seen: seen.length, default=None)

@@ -49,8 +49,6 @@ class Facts:
     # Its messages from the assistant.
     replies: int
     rates: Rates
-    # The seconds that its prompt took; infinite if it was cancelled.
-    measured: float
 
     @property
     def computed(self) -> int:
@@ -63,7 +61,7 @@ class Facts:
 
     def miss(self, reason: str, start: int, end: int, cause: str | None = None) -> Miss:
         """For the tokens from `start` up to `end`."""
-        seconds, remedy = min(self.measured, self.rates.compute(start, end)), _REMEDIES[cause or reason]
+        seconds, remedy = self.rates.compute(start, end), _REMEDIES[cause or reason]
         return Miss(reason=reason, position=start, cause=cause, remedy=remedy, tokens=end - start, seconds=seconds)
 
     def dropped_reasoning(self, previous_length: int, reasoned: int) -> bool:
