@@ -121,6 +121,10 @@ def statuses(router, session):
     return [response.status_code for response in responses], "".join(response.text for response in responses)
 
 
+def latest_records(router):
+    return router.http.get("/admin/requests?limit=1").json()["requests"]
+
+
 def key(session):
     return key_of(name_of(b"", session))
 
@@ -265,6 +269,7 @@ def test_a_reset_ends_the_running_turn_which_brings_nothing_back(mesh, session):
     with replying(mesh.router, "Two", session) as (_, lines):
         assert mesh.second.post("/chat/reset", session_id=session) == {"status": "ok", "session_id": session}
         assert parsed(lines)[-1] == {"type": "error", "message": "the conversation was reset during this turn"}
+    assert eventually(lambda: [each for each in latest_records(mesh.router) if each["status"] == 409])
     assert history(mesh.router, session) == {"session_id": session, "turns": 0, "history": [], "tokens_in_engine": 0}
     assert say(mesh.router, "Three", session)["prompt_tokens"] < 100
 
@@ -429,7 +434,11 @@ def test_a_base_protocol_engine_gets_only_new_tokens_and_a_whole_window(start, r
         assert say(server, f"say {str(number) * 100}", session, max_new_tokens=120)["total_tokens"] == 101
     seen = script.text(script.requests()[-1]["kv"])
     assert ["Be brief." in seen, "6" * 100 in seen, "say one" in seen] == [True, True, False]
-    assert history(server, session)["turns"] == 10
+    for minute in (5, 6):
+        say(server, "say hi", f"at {minute}", system_prompt=f"It is 10:1{minute}. {'Be kind and brief. ' * 8}")
+    assert latest_records(server)[0]["miss"]["cause"] == "date"
+    server.post("/admin/cache/purge", all=True)
+    assert [history(server, session)[field] for field in ("turns", "tokens_in_engine")] == [10, 0]
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from contextlib import closing
 import pytest
 from msgspec import Raw
 
+from harness.attached import Swap, UsersServer
 from harness.conversations import common_length, system, text, user
 from harness.fleet import SlowLink, worker_id
 from harness.processes import Up, eventually, free_port
@@ -16,6 +17,7 @@ from kvmesh_worker.misses import memory
 from kvmesh_worker.misses.causes import Difference
 from kvmesh_worker.misses.likeness import Comparison, compare
 from kvmesh_worker.misses.outline import Outline
+from tiny_adapters import lora
 from tiny_models import CHAT_TEMPLATE, tiny_model
 
 RULES = text("rules", 60)
@@ -81,7 +83,8 @@ def shared_mesh(start_for_module, small, tmp_path_factory):
     (folder / "keys").write_text("ann\nbob\n")
     (folder / "template").write_text(THINKING_TEMPLATE)
     options = small | {"keys_file": folder / "keys", "admin_key": "admin"}
-    mesh = Up(folder, "--chat-template-file", folder / "template", **options)
+    flags = "--chat-template-file", folder / "template", "--lora", lora(folder / "lora", 1)
+    mesh = Up(folder, *flags, **options)
     mesh.http.headers["x-api-key"] = "ann"
     return start_for_module(mesh).ready()
 
@@ -139,7 +142,7 @@ def test_each_cause_is_named_in_each_dialect(shared_mesh, request, cause, dialec
     assert (found["reason"], found["cause"], found["where"]) == ("diverged", cause, where)
     assert found["position"] == second["reused_tokens"]
     assert 16 < found["tokens"] <= second["prompt_tokens"] - second["reused_tokens"]
-    assert 0 < found["seconds"] < second["first_token_seconds"]
+    assert 0 < found["seconds"] <= second["first_token_seconds"]
     assert found["remedy"]
     assert found["before"] != found["after"]
 
@@ -208,6 +211,26 @@ def test_a_new_date_is_named_although_another_conversation_has_computed_the_syst
     assert ask([new, *history(3)])["cause"] == "date"
 
 
+def test_a_conversation_that_changes_twice_is_compared_with_its_latest_form(ask):
+    def with_tools(*names):
+        return ask(**as_chat(RULES, history(1), list(map(tool, names)))[1])
+
+    with_tools("read", "write", "bash")
+    assert with_tools("bash", "write", "read")["cause"] == "tool_order"
+    found = with_tools("bash", "write", "read", "grep")
+    assert (found["cause"], found["where"]) == ("edit", "tools[3] (grep)")
+
+
+def test_state_under_a_requests_own_adapter_diverges_and_is_lost_as_unsupported(ask):
+    def on(day):
+        return ask([said("system", f"Today is 2027-01-0{day}. {RULES}"), user(1)], lora=[{"id": 0, "scale": 0.5}])
+
+    assert (on(1)["reason"], on(1), on(2)["cause"]) == ("new", None, "date")
+    for seed in range(6):
+        ask([user(seed, 70)], lora=[{"id": 0, "scale": 0.5}])
+    assert on(1)["reason"] == "unsupported"
+
+
 def test_a_client_that_leaves_gets_its_reason_all_the_same(shared_mesh, ask, request):
     ask([said("system", f"At 10:15. {RULES}"), user(1)])
     body = {"messages": [said("system", f"At 10:16. {RULES}"), user(1)], "cache_salt": request.node.name}
@@ -215,7 +238,9 @@ def test_a_client_that_leaves_gets_its_reason_all_the_same(shared_mesh, ask, req
     with shared_mesh.http.stream("POST", "/v1/chat/completions", json=body) as response:
         next(response.iter_lines())
     path = f"/v1/requests/{response.headers['x-request-id']}"
-    assert eventually(lambda: shared_mesh.http.get(path).json().get("miss"))["cause"] == "date"
+    found = eventually(lambda: shared_mesh.http.get(path).json().get("miss"))
+    assert found["cause"] == "date"
+    assert found["seconds"] <= shared_mesh.http.get(path).json()["first_token_seconds"]
 
 
 def test_only_a_tenant_is_compared_with_its_prompts_and_reads_their_text(shared_mesh):
@@ -271,6 +296,8 @@ def test_state_that_cannot_be_cut_is_unsupported_where_it_has_no_checkpoint(up):
     assert miss(mesh, first)["reason"] == "new"
     assert miss(mesh, [*first, said("assistant", "so"), user("on")]) is None
     assert miss(mesh, [said("user", f"{document} {text(2, 10)}")])["reason"] == "unsupported"
+    late = [miss(mesh, [said("system", f"{RULES} At 10:1{minute}."), user(1)]) for minute in (5, 6)][1]
+    assert (late["cause"], late["tokens"] > late["position"]) == ("date", True), "it costs what came before it too"
 
 
 def test_misses_and_records_are_fleet_wide(fleet):
@@ -370,3 +397,17 @@ def test_the_memory_of_prompts_is_bounded_and_keeps_tenants_apart():
     assert prompts.of(bob, scoped(root, *bob), 0) == prompts.of((b"", b""), root, 0) == []
     prompts.forget(lambda namespace: namespace == scoped(root, *ann))
     assert prompts.of(ann, scoped(root, *ann), 0) == []
+
+
+def test_chat_loads_a_swapped_model_and_explaining_a_miss_never_does(start, engine, model, redis_program, tmp_path):
+    servers = {"a": UsersServer(engine, tmp_path, "-m", model), "b": UsersServer(engine, tmp_path, "-m", model)}
+    with closing(Swap(servers)) as swap:
+        mesh = start(Up(tmp_path, attach=swap.url, redis_server=redis_program)).ready()
+        assert '"done"' in mesh.http.post("/chat", json={"message": "Hi", "model": "a", "max_new_tokens": 1}).text
+        for day, name in ((1, "a"), (2, "a"), (2, "b")):
+            mesh.chat([said("system", f"Today is 2027-01-0{day}. {RULES}"), user(1)], model=name)
+        assert mesh.http.get("/admin/requests").json()["requests"][1]["miss"]["reason"] == "diverged"
+        purged = mesh.post("/admin/cache/purge", all=True)["workers"]
+        assert sum("while it is loaded" in each for worker in purged for each in worker["remains"]) == 1
+        assert mesh.stop() == 0
+        assert swap.loads == ["a", "b"]

@@ -1,13 +1,16 @@
 """The record of each request: what it says, who sees it, and how long it is kept."""
 
+import socket
+import time
+
 import grpc
 import pytest
 
 from harness.conversations import computed, events, reused, system, user
 from harness.fleet import TOKEN
 from harness.processes import Up, eventually, send_and_hold
-from kvmesh.v1 import admin_pb2, inference_pb2, records_pb2
-from kvmesh.v1.admin_pb2_grpc import AdminStub
+from kvmesh.client import AsyncClient, Client
+from kvmesh.v1 import inference_pb2, records_pb2
 from kvmesh.v1.inference_pb2_grpc import InferenceStub
 from kvmesh.v1.records_pb2_grpc import RecordsStub
 
@@ -74,24 +77,43 @@ def test_failed_and_abandoned_requests_have_records(mesh):
     assert newest(mesh)[0]["prompt_tokens"] > 0
 
 
+def test_a_miss_is_explained_only_once_no_request_waits_for_its_first_token(mesh):
+    def writes():
+        """Of the record to Redis. Reading it through the router would hurry its explanation."""
+        return sum(file.read_bytes().count(b"patient-id") for file in mesh.data_dir.glob("redis/**/*.aof"))
+
+    with socket.create_connection(("127.0.0.1", mesh.http.base_url.port)) as unfinished:
+        unfinished.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n{")
+        body = {"messages": [user("patient", 40)], "max_tokens": 1}
+        mesh.http.post("/v1/chat/completions", json=body, headers={"x-request-id": "patient-id"})
+        eventually(writes)
+        time.sleep(0.6)
+        assert writes() == 1
+    eventually(lambda: writes() == 2)
+
+
 @pytest.mark.parametrize("limit", ["0", "-1", "ten", "1.5", "9" * 5000])
 def test_a_bad_limit_is_named(mesh, limit):
     response = mesh.http.get("/admin/requests", params={"limit": limit})
     assert (response.status_code, response.json()["error"]["param"]) == (400, "limit")
 
 
-def test_grpc_requests_are_recorded_and_records_are_served_over_grpc(mesh):
-    with grpc.insecure_channel(f"127.0.0.1:{mesh.grpc_port}") as channel:
-        admin, request = AdminStub(channel), inference_pb2.CompleteRequest(prompt="over", sampling={"max_tokens": 2})
-        before = admin.GetStats(records_pb2.ReadTotalsRequest())
+async def test_grpc_requests_are_recorded_and_records_are_served_over_grpc(mesh):
+    address = f"127.0.0.1:{mesh.grpc_port}"
+    with grpc.insecure_channel(address) as channel, Client(address) as admin:
+        request = inference_pb2.CompleteRequest(prompt="over", sampling={"max_tokens": 2})
+        before = admin.stats()
         reply, call = InferenceStub(channel).Complete.with_call(request, metadata=[("x-request-id", "mine")])
-        [record] = admin.ListRequests(admin_pb2.ListRequestsRequest(limit=1)).requests
-        assert record == admin.GetRequest(admin_pb2.GetRequestRequest(id="mine"))
+        [record] = admin.requests(1)
+        assert record == admin.request("mine")
         assert (record.route, record.status) == ("/kvmesh.v1.Inference/Complete", 200)
         assert dict(call.trailing_metadata())["x-kvmesh-source"] == record.source
         with pytest.raises(grpc.RpcError) as failure:
-            admin.GetRequest(admin_pb2.GetRequestRequest(id="nobody's"))
+            admin.request("nobody's")
         assert failure.value.code() == grpc.StatusCode.NOT_FOUND
+    async with AsyncClient(address) as client:
+        assert await client.requests(1) == [await client.request("mine")] == [record]
+        assert (await client.stats()).requests == before.requests + 1
     after = mesh.http.get("/admin/stats").json()
     assert (after["requests"], after["generated_tokens"]) == (before.requests + 1, before.generated_tokens + 2)
     assert after["prompt_tokens"] == before.prompt_tokens + reply.usage.prompt_tokens

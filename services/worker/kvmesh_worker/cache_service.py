@@ -109,6 +109,8 @@ class CacheService(cache_pb2_grpc.CacheServicer):
                 await context.abort(grpc.StatusCode.UNAVAILABLE, f"a slot could not be emptied: {error}")
             if slots.engine.facts.shared:
                 response.remains.append("the attached server's own RAM cache, until it restarts")
+        elif worker.standby.model and worker.status().storage in ("", "snapshots"):
+            response.remains.append("any snapshots of the attached model: purge again while it is loaded")
         worker.misses.forget(doomed)
         response.size, remains = await (slots.archive if slots else self._archive).purge(doomed)
         response.remains.extend(remains)

@@ -1191,7 +1191,6 @@ class Recollection(_message.Message):
     COMPUTED_TOKENS_FIELD_NUMBER: _builtins.int
     FOREIGN_TOKENS_FIELD_NUMBER: _builtins.int
     CLOSEST_FIELD_NUMBER: _builtins.int
-    COMMON_TOKENS_FIELD_NUMBER: _builtins.int
     REASONED_TOKENS_FIELD_NUMBER: _builtins.int
     LATER_TURN_FIELD_NUMBER: _builtins.int
     computed_tokens: _builtins.int
@@ -1199,8 +1198,6 @@ class Recollection(_message.Message):
     foreign_tokens: _builtins.int
     closest: _builtins.bytes
     """The earlier prompt in its namespace that is most like it, if there is one."""
-    common_tokens: _builtins.int
-    """Tokens that those two have in common, before and after they part."""
     reasoned_tokens: _builtins.int
     """If the reply to that prompt began with reasoning: the tokens of that reply."""
     later_turn: _builtins.bool
@@ -1211,13 +1208,12 @@ class Recollection(_message.Message):
         computed_tokens: _builtins.int = ...,
         foreign_tokens: _builtins.int = ...,
         closest: _builtins.bytes = ...,
-        common_tokens: _builtins.int = ...,
         reasoned_tokens: _builtins.int = ...,
         later_turn: _builtins.bool = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["closest", b"closest", "common_tokens", b"common_tokens", "computed_tokens", b"computed_tokens", "foreign_tokens", b"foreign_tokens", "later_turn", b"later_turn", "reasoned_tokens", b"reasoned_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["closest", b"closest", "computed_tokens", b"computed_tokens", "foreign_tokens", b"foreign_tokens", "later_turn", b"later_turn", "reasoned_tokens", b"reasoned_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -42,7 +42,8 @@ class ConversationRoutes:
         links = await self._fleet.usable(request.model, time.monotonic() + _ENGINE_SECONDS)
         lease = Lease(self._history, name_of(tenant, request.session_id))
         # The reply must have its room on whichever worker gets it.
-        turn = Turn(self._gateway, lease, request, tenant, min(link.status.context for link in links))
+        context = min(filter(None, (link.status.context for link in links)), default=0)
+        turn = Turn(self._gateway, lease, request, tenant, context)
         # Before the stream, whose heartbeats would turn a 503 into an event.
         await lease.join()
         return await EventStream(http, turn.reply).relay(turn.run)

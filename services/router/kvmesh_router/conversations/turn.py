@@ -23,6 +23,7 @@ _STOPS = ("<|eot_id|>", "<|end_of_text|>", "<|start_header_id|>", "<|im_end|>", 
 
 class Turn:
     def __init__(self, gateway: Gateway, lease: Lease, request: ChatRequest, tenant: bytes, context: int) -> None:
+        """`context` is 0 for a model that has yet to be loaded."""
         self.reply = TurnReply(request.session_id)
         self._gateway = gateway
         self._lease = lease
@@ -51,7 +52,8 @@ class Turn:
         request, result = self._request, self._result
         result.system = conversation.system if conversation.HasField("system") else request.system_prompt
         render = partial(self._render, result.system)
-        dropped, prompt = await window.fit(conversation.turns, render, self._context, request.max_new_tokens)
+        context = self._context or await self._loaded_context()
+        dropped, prompt = await window.fit(conversation.turns, render, context, request.max_new_tokens)
         completion = self._parse(
             worker_pb2.ENDPOINT_NATIVE_COMPLETION,
             prompt=prompt.ids(),
@@ -70,6 +72,10 @@ class Turn:
         task = next(completion.tasks)
         result.window, result.mark = conversation.window + dropped, task.transcript.turn if task.transcript else b""
         result.worker, self.reply.outcome = await self._gateway.generate(ClientRequest.of(task), emit)
+
+    async def _loaded_context(self) -> int:
+        props = msgspec.json.decode(await self._gateway.query("/props", self._request.model, b""))
+        return int(props["default_generation_settings"]["n_ctx"])
 
     async def _render(self, system: str, turns: Sequence[pb.Exchange]) -> Tokens:
         said = [("system", system)] if system else []

@@ -42,6 +42,10 @@ async def _answer(call: Awaitable[T]) -> T:
         raise Unavailable(f"the records cannot be reached: {error.details()}") from None
 
 
+def _age(record: pb.RequestRecord) -> float:
+    return time.time() - record.time - record.total_seconds
+
+
 def _settle(kept: pb.KeptRecord, explanation: Explanation | None, *, with_text: bool = False) -> None:
     kept.unexplained = False
     if explanation:
@@ -116,7 +120,7 @@ class Book:
             if not (waiting := self._unexplained):
                 self._missed.clear()
                 await self._missed.wait()
-            elif len(waiting) >= _MOST_DEFERRED or time.time() - waiting[0].record.time > _DEFERRED_SECONDS:
+            elif len(waiting) >= _MOST_DEFERRED or _age(waiting[0].record) > _DEFERRED_SECONDS:
                 self._start_explaining()
             elif self._in_a_lull():
                 await asyncio.wait([self._explaining.spawn(self._amend([waiting.popleft()]))])

@@ -56,7 +56,7 @@ class Progress:
 
 class Visit:
     def __init__(self, route: str = "", tenant: bytes = b"") -> None:
-        # 0 until it is known. The first to know it sets it, since a stream's own status is 200 even if it fails.
+        # 0 until it is known. A failure sets it first, since a stream's own status is 200 even if it fails.
         self.status = 0
         self.tasks: list[Progress] = []
         self._route = route
@@ -97,7 +97,8 @@ class Visit:
         try:
             yield
         except ApiError as error:
-            self.status = self.status or error.status
+            # It may be why a task was cancelled, which looked as if the client had left.
+            self.status = error.status
             raise
         except (asyncio.CancelledError, ConnectionError):
             self.status = self.status or CLIENT_LEFT

@@ -103,9 +103,9 @@ class Difference:
         if not (self.part and self.part.field == "tools"):
             return False
         places = [at for tool in self.outline.tools if (at := find_name(self.earlier, tool.name)) >= 0]
-        rest = slice(self.offset, self.part.end)
+        before, after = (sorted(text[self.offset : self.part.end]) for text in (self.earlier, self.text))
         # The keys of one tool's schema may have changed places too.
-        return places != sorted(places) or sorted(self.earlier[rest]) == sorted(self.text[rest])
+        return places != sorted(places) or (bool(after) and before == after)
 
     def _moved_from(self, message: Part) -> int:
         """Where that message began in the earlier prompt, if that was further on, or -1."""

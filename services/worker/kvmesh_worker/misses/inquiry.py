@@ -13,7 +13,7 @@ from kvmesh.prefix import Name, Tokens, rewinds
 from kvmesh.tasks import in_thread
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh.v1.records_pb2 import Miss
-from kvmesh_worker.engine import Engine, EngineDown
+from kvmesh_worker.engine import Engine, EngineDown, Request
 from kvmesh_worker.generation import Generation
 from kvmesh_worker.misses.causes import Difference
 from kvmesh_worker.misses.memory import Memory, Seen
@@ -34,7 +34,7 @@ _RENDERED_PER_COMPUTED = 20
 
 @dataclass(eq=False)
 class _Case:
-    cache: SlotCache
+    engine: Engine
     trail: Trail
     facts: Facts
     # Whether it reused the whole prompt of its previous turn, so that only the reply to that is in question.
@@ -57,7 +57,18 @@ def _facts(cache: SlotCache, trail: Trail, outcome: pb.Outcome) -> Facts:
     )
 
 
+async def _check_awake(engine: Engine) -> None:
+    """Raises EngineDown otherwise, since any other call would make llama-swap unload the model that is in use."""
+    await engine.lost_slots(wake=False)
+
+
+async def _render(engine: Engine, request: Request) -> Tokens:
+    await _check_awake(engine)
+    return (await engine.render(request)).tokens
+
+
 async def _text(engine: Engine, tokens: Tokens) -> str:
+    await _check_awake(engine)
     body = await in_thread(lambda: msgspec.json.encode({"tokens": [token for token in tokens.ids() if token >= 0]}))
     return str(msgspec.json.decode(await engine.query("/detokenize", body))["content"])
 
@@ -119,7 +130,7 @@ class Inquiry:
         missed = facts.dropped_reasoning(parent.length, parent.reasoned) if parent and follows else facts.computed > 1
         if missed and message.key:
             earlier = self._memory.of((message.tenant, message.salt), namespace, trail.job.started)
-            self._open_case(message.key, _Case(cache, trail, facts, follows, earlier))
+            self._open_case(message.key, _Case(cache.engine, trail, facts, follows, earlier))
         seen = Seen(
             namespace,
             tokens,
@@ -156,11 +167,11 @@ class Inquiry:
         return self._closed[key][1] if key in self._closed else None
 
     async def _work_out(self, case: _Case) -> pb.Explanation | None:
-        engine, trail, facts = case.cache.engine, case.trail, case.facts
+        engine, trail, facts = case.engine, case.trail, case.facts
         if case.follows:
             return _explanation(await in_thread(reasoning_miss, facts, trail.request.fields))
         try:
-            prompt = (trail.prompt or await engine.render(trail.request)).tokens
+            prompt = trail.prompt.tokens if trail.prompt else await _render(engine, trail.request)
         except (ApiError, EngineDown):
             return None
         assert trail.job
@@ -214,5 +225,5 @@ async def _recollect(engine: Engine | None, earlier: Sequence[Seen], request: pb
         if engine and seen.request and seen.length <= allowance:
             allowance -= seen.length
             with suppress(ApiError, EngineDown):
-                seen.complete((await engine.render(seen.request)).tokens)
+                seen.complete(await _render(engine, seen.request))
     return await in_thread(recollect, earlier, request.prompt.namespace, prompt, request.reused_tokens)

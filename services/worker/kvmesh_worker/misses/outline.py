@@ -105,7 +105,8 @@ class Outline:
 
     def at(self, offset: int) -> Part | None:
         """The part with that character. Markup belongs to the message that follows it."""
-        for part in (*self.messages, *self.tools):
+        # Where two tools meet, it is the later one.
+        for part in (*self.messages, *reversed(self.tools)):
             if part.start <= offset <= part.end:
                 return part
         before = [part for part in self.messages if part.end < offset]
