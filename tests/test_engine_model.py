@@ -70,16 +70,38 @@ def test_narrow_types_differ_only_by_rounding(dtype, within, cpu_has_it, monkeyp
         assert got.exp() @ (got - wanted[stop - 1]).abs() < within
 
 
+def test_it_runs_on_a_torch_without_the_private_kernels(monkeypatch, request):
+    monkeypatch.setattr(torch.ops, "mkldnn", object(), raising=False)
+    linear.is_native.cache_clear()
+    request.addfinalizer(linear.is_native.cache_clear)
+    assert follows_transformers(decoder())
+    assert not linear.is_native(torch.float32)
+
+
 def variant(tmp_path, **changes):
     folder = shutil.copytree(tiny_safetensors(), tmp_path / "model")
     (folder / "config.json").write_text(json.dumps(json.loads((folder / "config.json").read_text()) | changes))
     return folder
 
 
-def test_yarn_matches_transformers(tmp_path):
-    folder = variant(
-        tmp_path, rope_scaling={"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}
-    )
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"rope_scaling": {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 2048}},
+        {"rope_scaling": {"type": "linear", "factor": 4.0}},
+        {"rope_scaling": {"type": "dynamic", "factor": 4.0}},
+        {"tie_word_embeddings": True},
+        {
+            "model_type": "mistral",
+            "head_dim": 16,
+            "sliding_window": 8,
+            "layer_types": ["full_attention", "sliding_attention"] * 2,
+        },
+    ],
+    ids=["yarn", "linear", "dynamic", "a head of its own that is called tied", "ministral"],
+)
+def test_a_less_common_configuration_matches_transformers(tmp_path, changes):
+    folder = variant(tmp_path, **changes)
     model, tokens = Decoder(*resolve(str(folder)), StreamConfig()), prompt(50)
     wanted = transformers.AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([tokens])).logits[0, -1]
     assert close(model.forward(model.new_kv(), tokens, logits=True), wanted)
@@ -90,6 +112,11 @@ def test_yarn_matches_transformers(tmp_path):
     [
         ({"model_type": "gpt2"}, "model_type is 'gpt2'"),
         ({"quantization_config": {"quant_method": "exl2"}}, "quantized"),
+        ({"model_type": "qwen3_moe"}, "model_type is 'qwen3_moe'"),
+        ({"hidden_act": "gelu"}, "activation is gelu"),
+        ({"is_causal": False}, "not causal"),
+        ({"rope_scaling": {"rope_type": "spiral"}}, "its RoPE is of the unknown type 'spiral'"),
+        ({"rope_scaling": {"type": "linear", "factor": 2.0}, "partial_rotary_factor": 0.5}, "a part of each head"),
         ({"num_hidden_layers": 5}, "no floating-point tensor model.layers.4"),
         ({"intermediate_size": 64}, "has the shape"),
         ({"attention_bias": True}, "q_proj.bias"),

@@ -134,10 +134,11 @@ def test_a_client_that_leaves_neither_holds_the_engine_nor_confuses_the_next(mes
     assert sum(entry["emitted"] for entry in script.requests()[before:]) < 1000
 
 
-def test_a_long_reply_in_pieces_is_the_same_text(mesh):
-    reply = mesh.chat([user("repeat on and on and on. ")], max_tokens=1100)
-    assert reply["choices"][0]["message"]["content"] == ("on and on and on. " * 99)[:1100]
-    assert (reply["usage"]["completion_tokens"], reply["choices"][0]["finish_reason"]) == (1100, "length")
+def test_a_reply_without_a_limit_goes_on_in_pieces_as_the_same_text(mesh):
+    text = ("on and on " * 9 + "and on. ") * 11
+    reply = mesh.chat([user(f"say {text}")], max_tokens=None)
+    assert (reply["choices"][0]["message"]["content"], reply["choices"][0]["finish_reason"]) == (text, "stop")
+    assert reply["usage"]["completion_tokens"] == len(text) + 1
 
 
 def test_a_full_window_is_a_400_and_leaves_nothing_behind(mesh, script):
@@ -156,6 +157,7 @@ def test_a_full_window_is_a_400_and_leaves_nothing_behind(mesh, script):
         {"top_p": 0.5},
         {"seed": 1},
         {"logprobs": True},
+        {"stop": [str(number) for number in range(65)]},
         {"presence_penalty": 1},
         {"response_format": {"type": "json_object"}},
         {"tools": [{"type": "function", "function": {"name": "f"}}]},

@@ -84,6 +84,11 @@ def test_the_token_that_completes_a_stop_string_pauses_the_engine(vocabulary, be
     assert token in pausing
 
 
+@pytest.mark.parametrize(("most", "token_seconds", "paused"), [(256, 0.001, False), (256, 0.1, True), (2000, 0, True)])
+def test_only_a_reply_that_is_soon_over_runs_without_pauses(vocabulary, most, token_seconds, paused):
+    assert (vocabulary.ids[b"."] in pauses.needed(vocabulary, (), most, token_seconds)) == paused
+
+
 def sentencepiece(folder, **settings):
     names = ["<s>", "</s>", "▁", "a", "b", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
     tokenizer = Tokenizer(models.BPE({name: at for at, name in enumerate(names)}, [("▁", "a")], byte_fallback=True))

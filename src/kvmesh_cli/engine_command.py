@@ -68,6 +68,7 @@ def engine(
     configure_logs("engine", log_level)
     try:
         require_extra("torch", "transformers")
+        limit_spinning()
         import torch
 
         from kvmesh_cli.provision import cache, safetensors_model
@@ -109,6 +110,16 @@ def engine(
 def require_extra(*modules: str) -> None:
     if missing := [module for module in modules if not find_spec(module)]:
         raise SetupError(f"{missing[0]} is not installed; it comes with the extra: pip install 'kvmesh[engine]'")
+
+
+def limit_spinning() -> None:
+    """Before torch is imported.
+
+    By default an OpenMP thread spins for milliseconds when it waits. Beside other work, that takes the core from the
+    thread that it waits for, at every kernel.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 def _claim_stdout() -> Callable[[str], None]:

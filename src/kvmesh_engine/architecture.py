@@ -65,20 +65,25 @@ def _read(given: dict[str, object], context: int | None) -> tuple[Architecture, 
     if config.hidden_act != "silu":
         raise SetupError(f"its activation is {config.hidden_act}, and this engine has only silu")
     settings = config.to_dict()
+    if not settings.get("is_causal", True):
+        raise SetupError("its attention is not causal")
     context = context or min(DEFAULT_CONTEXT, config.max_position_embeddings)
     head_size = settings.get("head_dim") or config.hidden_size // config.num_attention_heads
     rope = settings["rope_parameters"]
     if rope["rope_type"] == "default":
         frequencies, scale = 1 / rope["rope_theta"] ** (torch.arange(0, head_size, 2).float() / head_size), 1.0
-    else:
+    elif rope["rope_type"] in ROPE_INIT_FUNCTIONS:
         frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config, seq_len=context)
+    else:
+        raise SetupError(f"its RoPE is of the unknown type {rope['rope_type']!r}")
     if 2 * len(frequencies) != head_size:
         raise SetupError("it rotates only a part of each head")
     layers = config.num_hidden_layers
     sliding = [family == "mistral"] * layers
     biased = [part for part, setting in (("self_attn", "attention_bias"), ("mlp", "mlp_bias")) if settings.get(setting)]
-    if family in ("qwen2", "qwen3"):
-        sliding = [kind == "sliding_attention" for kind in config.layer_types]
+    # A Mistral that has these is a Ministral, whose layers alternate.
+    if family != "llama" and (kinds := settings.get("layer_types")):
+        sliding = [kind == "sliding_attention" for kind in kinds]
     if family == "qwen2":
         biased = ["self_attn.q", "self_attn.k", "self_attn.v"]
     architecture = Architecture(

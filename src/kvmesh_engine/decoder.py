@@ -54,9 +54,10 @@ class Decoder:
             Block({name: load(f"model.layers.{n}.{name}", s) for name, s in model.layer_shapes().items()}, self.dtype)
             for n in range(len(model.windows))
         ]
-        # In pieces no larger than a layer, the head needs no more room to stream than a layer does.
-        head = self._embedding if model.tied else load("lm_head.weight", table)
+        # As in transformers, a head in the files wins over a config.json that calls it tied.
+        head = self._embedding if model.tied and "lm_head.weight" not in stored else load("lm_head.weight", table)
         norm = load("model.norm.weight", (model.width,))
+        # In pieces no larger than a layer, the head needs no more room to stream than a layer does.
         rows = max(1, (blocks[0].size - 512) // (model.width * self.dtype.itemsize) - 1)
         for start in range(0, model.vocabulary, rows):
             piece = {"head": head.rows(start, start + rows)} | ({} if start else {"norm": norm})

@@ -3,13 +3,11 @@
 import re
 
 import psutil
-import structlog
 import torch
 
 from kvmesh.errors import SetupError
 from kvmesh_engine.config import DISK, StreamConfig
-
-log = structlog.get_logger()
+from kvmesh_engine.logs import logger
 
 CPU = torch.device("cpu")
 
@@ -53,4 +51,4 @@ def verify(config: StreamConfig) -> None:
             raise SetupError(
                 f"the {role} device is {name}, but torch {torch.__version__} sees {torch.cuda.device_count()} GPUs"
             )
-        log.info("device", role=role, name=name, capability=capability, memory=memory)
+        logger().info("device", role=role, name=name, capability=capability, memory=memory)

@@ -16,12 +16,20 @@ _WIDENED_ELEMENTS = 1 << 19
 
 @cache
 def is_native(dtype: torch.dtype) -> bool:
-    """Whether oneDNN has kernels for the type on this CPU."""
-    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    """Whether oneDNN has kernels for the type on this CPU.
+
+    Torch offers them only as a private operation, which some builds lack and any release may change, so it is tried.
+    """
+    x, weight = (torch.arange(rows * 8).view(rows, 8).remainder(3).to(dtype) for rows in (2, 4))
+    try:
+        return torch.equal(_onednn(x, weight, weight[:, 1].clone()), functional.linear(x, weight, weight[:, 1]))
+    except (AttributeError, RuntimeError, TypeError):
         return False
-    if dtype == torch.float16:
-        return bool(torch.ops.mkldnn._is_mkldnn_fp16_supported())
-    return dtype == torch.float32 or bool(torch.ops.mkldnn._is_mkldnn_bf16_supported())
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+    return product
 
 
 def limit_kernel_caches() -> None:
@@ -42,8 +50,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if not x.is_cpu or (narrow and tokens == 1):
         return functional.linear(x, weight, bias)
     if is_native(x.dtype):
-        product: Tensor = torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
-        return product
+        return _onednn(x, weight, bias)
     if not narrow or tokens < _WIDEN_FROM:
         return functional.linear(x, weight, bias)
     # Torch's own kernel for a type that the CPU lacks takes one token at a time.

@@ -4,16 +4,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
-import structlog
 import torch
 
 from kvmesh_engine import devices
 from kvmesh_engine.blocks import Block, Weights
 from kvmesh_engine.config import StreamConfig
 from kvmesh_engine.conveyor import Conveyor
+from kvmesh_engine.logs import logger
 from kvmesh_engine.statistics import Statistics
-
-log = structlog.get_logger()
 
 T = TypeVar("T")
 
@@ -63,13 +61,13 @@ class Runner:
                 if not devices.is_device_error(error):
                     raise
                 self.statistics.errors_caught += 1
-                log.warning("device error", device=str(self.device), error=str(error).partition("\n")[0])
+                logger().warning("device error", device=str(self.device), error=str(error).partition("\n")[0])
                 fallback = torch.device(self._config.fallback_device or self.device)
                 if retries:
                     retries -= 1
                     self.statistics.retries += 1
                 elif fallback != self.device:
-                    log.warning("moving to the fallback device", device=str(fallback))
+                    logger().warning("moving to the fallback device", device=str(fallback))
                     self.close()
                     self.device, retries = fallback, self._config.retries
                     self.statistics.fallbacks += 1

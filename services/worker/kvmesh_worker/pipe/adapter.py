@@ -88,7 +88,10 @@ class PipeEngine:
         prompt = (request.prompt or await self.render(request)).tokens
         self.check_fits(len(prompt))
         stops = asked.stops + self._prompts.template.stops * request.chat
-        most, pausing = await self._limits(asked, stops)
+        most = self.facts.context if asked.most is None else max(asked.most, 0 if commands.offers("prefill") else 1)
+        pausing: frozenset[int] = frozenset()
+        if not commands.offers("cancel"):
+            pausing = await in_thread(pauses.needed, vocabulary, stops, most, commands.reply_pace.seconds)
         reply = Reply(request, self.facts.model, streams_usage=asked.streams_usage)
         endings = frozenset() if asked.ignores_endings else vocabulary.endings
         answer = Answer(
@@ -101,18 +104,6 @@ class PipeEngine:
             reused = await commands.keep(slot, commands.held[slot].tokens.shared_with(tokens[:-1]) * reuse)
             commands.held[slot].prompt, commands.held[slot].reply_start = prompt, len(tokens)
             return await answer.run(commands, slot, tokens[reused:], min(most, self.facts.context - len(tokens)))
-
-    async def _limits(self, asked: settings.Settings, stops: tuple[str, ...]) -> tuple[int, frozenset[int]]:
-        """The longest reply, and where the engine must pause so that it can be halted."""
-        commands, vocabulary = self._commands, self._prompts.vocabulary
-        longest = self.facts.context if commands.offers("cancel") else pauses.LONGEST_PIECE
-        most = longest if asked.most is None else max(asked.most, 0 if commands.offers("prefill") else 1)
-        ids: frozenset[int] = frozenset()
-        if stops and not commands.offers("cancel"):
-            ids |= await in_thread(pauses.at_stop_strings, vocabulary, stops)
-        if most > longest and not commands.offers("cancel"):
-            ids |= await in_thread(pauses.now_and_then, vocabulary)
-        return most, ids
 
     async def _as_held(self, slot: int, prompt: Tokens) -> Tokens:
         held = self._commands.held[slot]

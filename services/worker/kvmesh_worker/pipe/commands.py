@@ -52,6 +52,8 @@ class Commands:
         # A model may pad its tokenizer's vocabulary.
         self._token_limit = features.vocabulary or 2 * vocabulary
         self._pace = Pace(1024, 16, 16 * FIRST_TOKEN_SECONDS)
+        # Of generating, by the engine's own clock.
+        self.reply_pace = Pace(256, 1, FIRST_TOKEN_SECONDS)
         # One pass through the weights, which takes minutes if they stream from disk. The probe's prefill measures it.
         self._pass_seconds: float = _FIRST_PASS_SECONDS if self.offers("save") else 0
 
@@ -108,6 +110,7 @@ class Commands:
             return line.id
         piece.over = True
         if isinstance(line, Done) and line.count == len(piece.emitted):
+            self.reply_pace.add(line.count, line.seconds * bool(line.count))
             await self._account(slot, piece, line)
             return None
         if not isinstance(line, Error):

@@ -40,6 +40,7 @@ class Token:
 @dataclass(frozen=True)
 class Done:
     count: int
+    seconds: float
     held: int | None = None
     prompt_seconds: float | None = None
 
@@ -76,7 +77,8 @@ def parse(data: bytes) -> Line:
     if found := _TOKEN.fullmatch(text):
         return Token(int(found[1]))
     if found := _DONE.fullmatch(text):
-        return Done(int(found[1]), int(found[3]), float(found[4]) / 1000) if found[3] else Done(int(found[1]))
+        count, seconds = int(found[1]), float(found[2]) / 1000
+        return Done(count, seconds, int(found[3]), float(found[4]) / 1000) if found[3] else Done(count, seconds)
     if found := _OK.fullmatch(text):
         return Ok(found[1], int(found[2]) if found[2] else None)
     word, _, rest = text.partition(" ")

@@ -17,6 +17,8 @@ T = TypeVar("T")
 TEMPERATURE, TOP_K = 0.8, 40
 # The base protocol's floor.
 _COLDEST = 0.01
+# Each is looked for in the whole vocabulary, and after every token.
+_MOST_STOPS, _LONGEST_STOP = 64, 1024
 # What the protocol cannot express, each with the values that ask for nothing. So does any that is 0, false or empty.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("tools", "functions", "grammar", "json_schema", "logit_bias", "lora", "echo", "suffix"), ()),
@@ -110,6 +112,8 @@ def read(request: Request, features: Features, vocabulary: int) -> Settings:
     limits = (fields.n_predict, fields.max_completion_tokens, fields.max_tokens)
     most = next((int(limit) for limit in limits if limit is not None), -1)
     stops = [fields.stop] if isinstance(fields.stop, str) else fields.stop or []
+    if len(stops) > _MOST_STOPS or any(len(stop) > _LONGEST_STOP for stop in stops):
+        raise lacking("stop", f"more than {_MOST_STOPS} stop strings, or one of over {_LONGEST_STOP} characters")
     return Settings(
         sampling=_sampling(fields, features, vocabulary),
         most=None if most < 0 else most,
