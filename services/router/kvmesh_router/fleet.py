@@ -103,6 +103,8 @@ class Link:
             stored=holdings.stored,
             resident=holdings.resident,
             computing=max([holdings.computing, *shared]),
+            used_bytes=status.store_bytes,
+            quota_bytes=status.store_quota_bytes,
         )
 
 
