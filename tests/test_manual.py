@@ -43,7 +43,7 @@ def test_the_reference_of_options_is_current():
     assert (ROOT / "docs/options.md").read_text() == fresh, "run: uv run python scripts/generate_options.py"
 
 
-@pytest.mark.parametrize("words", [["--help"], ["cache", "-h"]])
+@pytest.mark.parametrize("words", [["--help"], ["cache", "-h"], ["help", "cache"]])
 def test_no_summary_of_a_command_is_cut_off(words):
     summaries = CliRunner().invoke(app, words).stdout.partition("Commands:")[2]
     assert summaries

@@ -14,6 +14,7 @@ from pathlib import Path
 import httpx
 import pytest
 
+from harness.line_engine import Script
 from tiny_models import tiny_model
 
 ROOT = Path(__file__).parent.parent
@@ -46,11 +47,12 @@ def install(requirement, folder):
     return folder / "venv/bin/kvmesh"
 
 
-def assert_serves(kvmesh, folder):
+def assert_serves(kvmesh, folder, engine=None):
     with ExitStack() as stack:
         listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)]
         port, grpc_port = (listener.getsockname()[1] for listener in listeners)
-    options = {"model": tiny_model(), "slots": 1, "ctx": 1024, "threads": 1, "port": port, "grpc-port": grpc_port}
+    options = {"slots": 1, "ctx": 1024, "threads": 1, "port": port, "grpc-port": grpc_port}
+    options |= engine or {"model": tiny_model()}
     words = [kvmesh, "up", "--data-dir=data", *(f"--{name}={value}" for name, value in options.items())]
     with (
         subprocess.Popen(words, cwd=folder, env=clean_environment()) as up,
@@ -80,13 +82,15 @@ def test_the_wheel_built_from_the_sdist_serves(source, tmp_path):
     assert_serves(install(wheel, tmp_path), tmp_path)
 
 
-def test_an_installation_from_a_git_url_serves(source, tmp_path):
+def test_an_installation_from_a_git_url_serves_a_subprocess_engine(source, tmp_path):
+    """Unlike the other tests of those engines, with the newest libraries that pyproject.toml allows."""
     git = "git", "-c", "user.name=Test", "-c", "user.email=test@example.com"
     for step in (["init"], ["add", "."], ["commit", "--message=Snapshot"]):
         run(*git, *step, cwd=source, GIT_CONFIG_GLOBAL=os.devnull)
     kvmesh = install(f"git+{source.as_uri()}", tmp_path)
     shutil.rmtree(source)
-    assert_serves(kvmesh, tmp_path)
+    script = Script(tmp_path)
+    assert_serves(kvmesh, tmp_path, {"engine-command": shlex.join(script.command), "tokenizer": script.tokenizer_file})
 
 
 def test_what_the_dockerfile_copies_and_installs_serves(source, tmp_path):

@@ -29,6 +29,9 @@ class _Commands(TyperGroup):
         with formatter.section("Commands"):
             formatter.write_dl(rows)
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        return super().parse_args(ctx, [*args[1:], "--help"] if args[:1] == ["help"] else args)
+
     def resolve_command(self, ctx: Any, args: list[str]) -> Any:
         """`bench` takes engine flags as arguments, so it cannot be a group: `bench simulate` is a name with a space."""
         joined = " ".join(args[:2])
@@ -84,7 +87,7 @@ def health(
             return await rpc.is_serving(channel)
 
     if not uvloop.run(check()):
-        raise SetupError(f"{address} is not serving")
+        raise SetupError(f"{address} is not serving, or is not a gRPC port")
 
 
 @app.command()
