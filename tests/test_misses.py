@@ -343,6 +343,7 @@ def cause_of(earlier, later):
         ("id", "commit 9a664c9", "commit e014f5e"),
         ("id", "req_011CSHoEeqs5C35K2UUqR7Fy", "req_011CSJx8Lw2vBn3Tq9ZkD4Ma"),
         ("id", '"requestId": 17', '"requestId": 18'),
+        ("id", "in /tmp/tmpk2j4hx9a", "in /tmp/tmp8qzw1m3c"),
         ("id", "Session: kqzwv", "Session: bnrtx"),
         ("edit", "at most 3 words", "at most 5 words"),
         ("edit", "you may decline", "you march on"),

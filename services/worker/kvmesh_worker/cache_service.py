@@ -68,7 +68,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
 
     async def Describe(self, request: pb.DescribeRequest, context: rpc.Context) -> pb.DescribeResponse:
         await self._archive.flush()
-        tree, owners = self._store.tree, self._archive.owners.directory(request.tenants)
+        tree, owners = self._store.tree, await self._archive.owners.directory(request.tenants)
         leaves = {name: tree.used[name] for name in tree.leaves}
         response = await in_thread(_describe, list(tree.chunks.values()), leaves, owners, request.sequences)
         response.staging_bytes = self._archive.staging.used_bytes
@@ -94,7 +94,7 @@ class CacheService(cache_pb2_grpc.CacheServicer):
     async def Purge(self, request: pb.PurgeRequest, context: rpc.Context) -> pb.PurgeResponse:
         rpc.adopt_request_id(context)
         worker, slots, response = self._worker, self._worker.cache, pb.PurgeResponse()
-        owners = self._archive.owners.directory([*request.tenants, *request.doomed_tenants])
+        owners = await self._archive.owners.directory([*request.tenants, *request.doomed_tenants])
 
         def doomed(namespace: Name) -> bool:
             owner = owners.owner(namespace)

@@ -29,6 +29,11 @@ class _List(msgspec.Struct):
     tenants: dict[Name, bytes] = {}
 
 
+def engines_of(folder: Path) -> list[Name]:
+    """The namespaces of the engines that have used the store in that folder. It lists all the store's files."""
+    return [bytes.fromhex(file.stem) for file in folder.glob("[0-9a-f]" * 32 + ".sketch")]
+
+
 class Owners:
     def __init__(self, folder: Path, stored: Collection[Name]) -> None:
         """`folder` is the store's, and `stored` a live view of its namespaces."""
@@ -64,9 +69,9 @@ class Owners:
         draft.write_bytes(data)
         draft.replace(self._path)
 
-    def directory(self, tenants: Iterable[bytes]) -> "Directory":
+    async def directory(self, tenants: Iterable[bytes]) -> "Directory":
         """State that came from a peer is not listed, but without a salt its name follows from its tenant's."""
-        engines = {*self._list.models, *(bytes.fromhex(file.stem) for file in self._folder.glob("*.sketch"))}
+        engines = {*await in_thread(engines_of, self._folder), *self._list.models}
         derived = {scoped(engine, tenant, b""): tenant for tenant in (b"", *tenants) for engine in engines}
         models = {engine[:FAMILY_BYTES]: model for engine, model in self._list.models.items()}
         return Directory(models, derived | self._list.tenants)

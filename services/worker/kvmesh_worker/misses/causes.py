@@ -25,7 +25,7 @@ _DATE = re.compile(
 _UUID = re.compile(r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}", re.IGNORECASE)
 # Letters mixed with digits, a long number, or any value that is labelled as an id.
 _ID = re.compile(
-    r"""\b(?=[\w-]*\d)(?:[0-9a-f]{6,}|[\w-]{12,})\b | \b[0-9a-f]{8,}\b
+    r"""\b(?=[\w-]*\d)(?:[0-9a-f]{6,}|[\w-]{12,})\b | \b[0-9a-f]{8,}\b | \b(?=\w{8})\w*\d[a-z]+\d\w*
     | (?:\b|_|(?-i:(?=I)))(?:id|uuid|nonce|session|request|trace)\b["']?
       (?:\ ?[:=\#]\ ?["']?[\w-]+|\ [\w-]*\d[\w-]*)""",
     re.IGNORECASE | re.VERBOSE | re.ASCII,

@@ -20,6 +20,7 @@ from kvmesh_worker.misses.memory import Memory, Seen
 from kvmesh_worker.misses.outline import Outline
 from kvmesh_worker.misses.reasons import Facts, Finding, reasoning_miss
 from kvmesh_worker.misses.recollection import merged, recollect
+from kvmesh_worker.owners import engines_of
 from kvmesh_worker.peers import Peers
 from kvmesh_worker.slot_cache import SlotCache
 from kvmesh_worker.store.store import ChunkStore
@@ -77,7 +78,7 @@ class Inquiry:
     def __init__(self, store: ChunkStore, peers: Peers) -> None:
         self._store = store
         self._peers = peers
-        self._memory = Memory([bytes.fromhex(file.stem) for file in store.folder.glob("[0-9a-f]" * 32 + ".sketch")])
+        self._memory = Memory(engines_of(store.folder))
         self._memory.add_stored(store.tree, store.tree.leaves)
         self._running: dict[bytes, asyncio.Event] = {}
         self._open: dict[bytes, _Case] = {}
