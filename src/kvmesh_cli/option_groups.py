@@ -43,7 +43,13 @@ class Engines(Group):
     ] = None
     engine_command: Annotated[
         str | None,
-        option("engine-command", "A subprocess engine's command line.", metavar="CMD", show_default="kvmesh engine"),
+        option(
+            "engine-command",
+            "A subprocess engine's command line.",
+            parser=o.parse_command,
+            metavar="CMD",
+            show_default="kvmesh engine",
+        ),
     ] = None
     tokenizer: Annotated[
         str | None,

@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import typer
 
 from kvmesh.errors import SetupError
+from kvmesh.sizes import read_size
 from kvmesh.trust import Trust, read_secret
 
 
@@ -18,15 +19,21 @@ def option(name: str, help: str, **settings: Any) -> Any:
 
 
 def parse_size(text: str) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(i?))?b?", str(text).strip().lower())
-    if not found:
-        raise typer.BadParameter(f"{text!r} is not a size such as 500MB, 20GB or 1.5TiB")
-    number, unit, binary = found.groups()
-    return int(float(number) * (1024 if binary else 1000) ** " kmgt".index(unit or " "))
+    try:
+        return read_size(text)
+    except ValueError as error:
+        raise typer.BadParameter(str(error)) from None
 
 
 def parse_path(text: str) -> Path:
-    return Path(text).expanduser().absolute()
+    # Path.expanduser raises for a user who does not exist, where "no such file" is the better message.
+    return Path(os.path.expanduser(text)).absolute()  # noqa: PTH111
+
+
+def parse_command(text: str) -> str:
+    """A command line may be just a path with spaces, which only the user's shell has seen quoted."""
+    program = os.path.expanduser(text.strip())  # noqa: PTH111 (Path would drop a leading "./")
+    return shlex.quote(program) if os.path.isfile(program) else text  # noqa: PTH113 (it may be too long for a name)
 
 
 def parse_address(text: str) -> str:
@@ -96,7 +103,7 @@ StagingSize = Annotated[
 ]
 EngineFlags = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[-- ENGINE_FLAGS...]", help="Passed to the engine; also KVMESH_ENGINE_FLAGS."),
+    typer.Argument(metavar="-- ENGINE_FLAGS", help="Passed to the engine; also KVMESH_ENGINE_FLAGS."),
 ]
 Host = Annotated[str, option("host", "The address to listen on.")]
 HttpPort = Annotated[int, port_option("port", "The HTTP port.")]
@@ -163,4 +170,5 @@ def engine_flags(given: list[str] | None) -> list[str]:
         raise SetupError(f"KVMESH_ENGINE_FLAGS cannot be read: {error}") from None
     if words and not words[0].startswith("-"):
         raise SetupError(f"unexpected argument {words[0]!r}: a model goes after --model, and engine flags after --")
-    return words
+    # No shell has read those from the environment.
+    return words if given else [os.path.expanduser(word) if word.startswith("~/") else word for word in words]  # noqa: PTH111

@@ -44,7 +44,10 @@ def up(
         int | None, option("workers", "Engines to run, each with its own store.", min=1, show_default="1")
     ] = None,
     data_dir: Annotated[
-        Path | None, o.path_option("data-dir", "Where the cache is kept.", "DIR", show_default="your data folder")
+        Path | None,
+        o.path_option(
+            "data-dir", "Where the cache and the conversations are kept.", "DIR", show_default="your data folder"
+        ),
     ] = None,
     cache_size: o.CacheSize = None,
     staging_size: o.StagingSize = None,
