@@ -23,8 +23,10 @@ from kvmesh.trust import Trust
 
 MAX_BODY_BYTES = 100 << 20  # llama-server's own limit
 
+# Between services a body travels with its tokens.
+_MAX_INTERNAL_BYTES = 2 * MAX_BODY_BYTES
+_MAX_RECEIVED = "grpc.max_receive_message_length"
 _OPTIONS = [
-    ("grpc.max_receive_message_length", 2 * MAX_BODY_BYTES),
     # Pings find a frozen or unplugged peer, which would otherwise hang its streams for ever.
     ("grpc.keepalive_time_ms", 5_000),
     ("grpc.keepalive_timeout_ms", 10_000),
@@ -34,6 +36,7 @@ _OPTIONS = [
 _SERVER_OPTIONS = [*_OPTIONS, ("grpc.so_reuseport", 0), ("grpc.http2.max_ping_strikes", 0)]
 _CHANNEL_OPTIONS = [
     *_OPTIONS,
+    (_MAX_RECEIVED, _MAX_INTERNAL_BYTES),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1_000),
     ("grpc.dns_min_time_between_resolutions_ms", 1_000),
@@ -174,15 +177,26 @@ class Server:
 
 @asynccontextmanager
 async def serve(
-    host: str, port: int, trust: Trust, services: Services, *, public: bool = False, around: Around | None = None
+    host: str,
+    port: int,
+    trust: Trust,
+    services: Services,
+    *,
+    public: grpc.aio.ServerInterceptor | None = None,
+    around: Around | None = None,
 ) -> AsyncIterator[Server]:
-    """Runs a server whose health starts as NOT_SERVING. `public` services check their callers themselves."""
+    """Runs a server whose health starts as NOT_SERVING.
+
+    Services for clients check their callers themselves, and have a `public` interceptor in place of the token's.
+    """
     if not public:
         trust.check_listen(host)
-    interceptors: list[grpc.aio.ServerInterceptor] = [_RequireToken(trust.token)] if trust.token and not public else []
+    guard = public or (_RequireToken(trust.token) if trust.token else None)
+    interceptors = [guard] if guard else []
     if around or (traces.exporting() and not public):
         interceptors.append(_Observe(around))
-    server = grpc.aio.server(interceptors=interceptors, options=_SERVER_OPTIONS)
+    options = [*_SERVER_OPTIONS, (_MAX_RECEIVED, MAX_BODY_BYTES if public else _MAX_INTERNAL_BYTES)]
+    server = grpc.aio.server(interceptors=interceptors, options=options)
     for add in services.values():
         add(server)
     health_service = health.aio.HealthServicer()

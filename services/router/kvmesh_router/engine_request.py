@@ -3,22 +3,20 @@
 Values are passed on byte for byte.
 """
 
-import codecs
 from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
+from kvmesh.errors import BadRequest
 from kvmesh.prefix import digest
 from kvmesh.v1 import worker_pb2 as pb
-from kvmesh_router import volatile
+from kvmesh_router import limits, volatile
 from kvmesh_router.decoding import decode
 from kvmesh_router.task import ClientRequest, Scope, Task
 from kvmesh_router.transcript import Transcript
 
-MOST_CHOICES = 128
-
-Choices = Annotated[int, Meta(ge=1, le=MOST_CHOICES)]
+Choices = Annotated[int, Meta(ge=1, le=limits.MOST_CHOICES)]
 TokenLimit = Annotated[float, Meta(ge=-1)]
 
 
@@ -31,10 +29,18 @@ class _Typed(Struct):
     type: str
 
 
+class _Invocation(Struct):
+    arguments: object = None
+
+
+class _Call(_Typed):
+    function: _Invocation | None = None
+
+
 class _Message(Struct):
     role: str
     content: str | list[_Typed] | None = None
-    tool_calls: list[_Typed] | None = None
+    tool_calls: list[_Call] | None = None
 
 
 class _Options(Address, kw_only=True):
@@ -52,15 +58,16 @@ class _Options(Address, kw_only=True):
     top_k: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    stop: str | list[str] | None = None
+    stop: str | Annotated[list[str], Meta(max_length=limits.MOST_STOPS)] | None = None
     logprobs: bool | int | None = None
     top_logprobs: int | None = None
     response_format: dict[str, Raw] | None = None
+    grammar: str | None = None
 
 
 class _Chat(_Options):
-    messages: Annotated[list[_Message], Meta(min_length=1)]
-    tools: list[_Typed] | None = None
+    messages: Annotated[list[_Message], Meta(min_length=1, max_length=limits.MOST_MESSAGES)]
+    tools: Annotated[list[_Typed], Meta(max_length=limits.MOST_TOOLS)] | None = None
 
 
 class _Completion(_Options):
@@ -85,13 +92,27 @@ _SHAPES: dict[int, type[Address]] = {
 }
 
 
+def _check_strings(options: _Options, fields: dict[str, Raw]) -> None:
+    """Those that the engine parses in their turn."""
+    limits.check_grammar(options.grammar or "")
+    for name in ("tools", "response_format", "json_schema"):
+        if name in fields:
+            limits.check_schemas(bytes(fields[name]), f"`{name}`")
+    for message in options.messages if isinstance(options, _Chat) else ():
+        for call in message.tool_calls or ():
+            if call.function and isinstance(call.function.arguments, str):
+                limits.check_json(call.function.arguments.encode(), "a tool call's `arguments`")
+
+
 def parse(body: bytes, endpoint: pb.Endpoint.ValueType, tenant: bytes) -> ClientRequest:
-    body = body.removeprefix(codecs.BOM_UTF8)
+    # A translation can be longer than what the client sent.
+    limits.check_size(len(body))
     options = decode(body, _SHAPES.get(endpoint, Address))
     scope = Scope(tenant, digest(options.cache_salt.encode()) if options.cache_salt else b"")
     if not isinstance(options, _Options):
         return ClientRequest.of(Task(endpoint, False, options.model, scope, body))
     fields = decode(body, dict[str, Raw])
+    _check_strings(options, fields)
     choices, stream, seed = options.n_cmpl or options.n or 1, bool(options.stream), options.seed
     prompts: list[Raw | None] = [None]
     transcript, context = None, (bytes([endpoint]), scope.tenant, scope.salt)
@@ -105,6 +126,8 @@ def parse(body: bytes, endpoint: pb.Endpoint.ValueType, tenant: bytes) -> Client
         transcript = Transcript.of_completion(context, fields)
         # As llama-server reads it: a list with a token id is one prompt, any other list is several.
         if isinstance(options.prompt, list) and not any(isinstance(item, int) for item in options.prompt):
+            if len(options.prompt) > limits.MOST_PROMPTS:
+                raise BadRequest(f"`prompt` lists more than {limits.MOST_PROMPTS:,} prompts", param="prompt")
             prompts = list(decode(bytes(fields["prompt"]), list[Raw]))
     if prompts == [None] and choices == 1:
         return ClientRequest.of(Task(endpoint, stream, options.model, scope, body, transcript))

@@ -1,7 +1,6 @@
 """The HTTP routes."""
 
-import codecs
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from functools import partial
@@ -9,12 +8,13 @@ from pathlib import PurePosixPath
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from kvmesh import rpc
 from kvmesh.errors import ApiError, BadRequest, NotFound
 from kvmesh.logs import REQUEST_ID_HEADER, current_request_id
 from kvmesh.v1 import worker_pb2 as pb
-from kvmesh_router import admin, page
+from kvmesh_router import admin, engine_request, page
 from kvmesh_router.access import Keys
 from kvmesh_router.decoding import decode
 from kvmesh_router.dialects.dialect import Dialect, Enough
@@ -30,8 +30,6 @@ from kvmesh_router.monitor import HEALTH_PATHS
 from kvmesh_router.origins import Origins
 from kvmesh_router.records.book import Book
 from kvmesh_router.records.visit import Visit
-
-Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 
 _GENERATING = {
     **dict.fromkeys(("/v1/chat/completions", "/chat/completions"), openai(pb.ENDPOINT_CHAT)),
@@ -83,7 +81,7 @@ class Facade:
         self._started = datetime.now(UTC).replace(microsecond=0)
 
     def application(self, *further: Iterable[web.RouteDef]) -> web.Application:
-        app = web.Application(middlewares=[self._frame], client_max_size=rpc.MAX_BODY_BYTES)
+        app = web.Application(middlewares=[self._frame])
         app.on_response_prepare.append(self._add_headers)
         app.add_routes(
             [
@@ -152,7 +150,9 @@ class Facade:
         return json_response({**public, "model_path": PurePosixPath(props.get("model_path", "")).name})
 
     async def _query(self, request: web.Request) -> web.Response:
-        body = (await request.read()).removeprefix(codecs.BOM_UTF8)
+        body = await request.read()
+        if request.path == "/apply-template":
+            engine_request.parse(body, pb.ENDPOINT_CHAT, request[TENANT])
         answer = await self._gateway.query(request.path, decode(body, Address).model, body)
         return web.Response(body=answer, content_type=JSON)
 

@@ -20,11 +20,14 @@ from kvmesh_router.conversations.routes import ConversationRoutes
 from kvmesh_router.facade import Facade
 from kvmesh_router.fleet import Fleet
 from kvmesh_router.gateway import Gateway
+from kvmesh_router.grpc_intake import Intake
+from kvmesh_router.http_intake import Runner
 from kvmesh_router.monitor import Monitor
 from kvmesh_router.origins import Origins
 from kvmesh_router.records.book import Book
 from kvmesh_router.records.routes import RecordRoutes
 from kvmesh_router.records.tally import Tally
+from kvmesh_router.room import Room
 
 log = structlog.get_logger()
 
@@ -79,7 +82,7 @@ async def run(settings: RouterSettings) -> None:
     async with rpc.open_channel(settings.indexer, settings.trust) as indexer:
         fleet = Fleet(indexer, settings.trust)
         gateway = Gateway(fleet, settings.queue_seconds)
-        tally = Tally()
+        tally, room = Tally(), Room()
         book = Book(indexer, fleet, tally)
         facade = Facade(fleet, gateway, settings.keys, settings.origins, book)
         conversations = ConversationRoutes(indexer, fleet, gateway, settings.queue_seconds)
@@ -87,12 +90,7 @@ async def run(settings: RouterSettings) -> None:
         areas = monitor, conversations, RecordRoutes(book, settings.keys), CacheRoutes(fleet, settings.keys, book)
         services = grpc_api.services(fleet, gateway, settings.keys, book)
         # aiohttp waits that long twice: for handlers to finish, and again after it has told them to.
-        runner = web.AppRunner(
-            facade.application(*(area.routes() for area in areas)),
-            handler_cancellation=True,
-            access_log=None,
-            shutdown_timeout=settings.grace_seconds / 4,
-        )
+        runner = Runner(facade.application(*(area.routes() for area in areas)), room, settings.grace_seconds / 4)
 
         async def serve(server: rpc.Server) -> None:
             await runner.setup()
@@ -105,5 +103,5 @@ async def run(settings: RouterSettings) -> None:
                 await asyncio.gather(runner.cleanup(), server.stop(settings.grace_seconds / 2))
                 await book.close()
 
-        async with rpc.serve(settings.host, settings.grpc_port, settings.tls, services, public=True) as server:
+        async with rpc.serve(settings.host, settings.grpc_port, settings.tls, services, public=Intake(room)) as server:
             await race(serve(server), fleet.run(), book.run(), _report_health(server, monitor, fleet))

@@ -112,14 +112,21 @@ class BlockReply(ABC):
 
     def feed(self, data: bytes) -> bytes:
         for delta in self._reading.deltas(data):
-            self._add("reasoning", delta.reasoning_content or "")
-            self._add_text(delta.content or "")
+            if delta.reasoning_content:
+                self._end_text()
+                self._add("reasoning", delta.reasoning_content)
+            if delta.content:
+                self._add_text(delta.content)
             for position, call in enumerate(delta.tool_calls):
+                self._end_text()
                 self._add_call(position if call.index is None else call.index, call)
         return self._flush()
 
     def _add_text(self, piece: str) -> None:
         self._add("text", piece)
+
+    def _end_text(self) -> None:  # noqa: B027 (only a reply that holds text back has anything to do)
+        """Something other than text comes next."""
 
     def _add(self, kind: Literal["reasoning", "text"], piece: str) -> None:
         if piece:

@@ -167,11 +167,15 @@ def _one_opening(messages: Sequence[Message]) -> list[Message]:
 
 def _said_by_the_user(messages: Sequence[Message]) -> list[Message]:
     """Keeps later system messages in place as part of the user's turn, for templates that refuse them."""
-    kept = list(messages[:1])
+    turns = [[messages[0]]]
     for message in messages[1:]:
-        last = kept[-1]
-        if (last.role, message.role) in (("user", "system"), ("tool", "system"), ("user", "user")):
-            kept[-1] = Message.of(last.role, [*last.parts(), *message.parts()], last.tool_call_id)
+        if (turns[-1][0].role, message.role) in (("user", "system"), ("tool", "system"), ("user", "user")):
+            turns[-1].append(message)
         else:
-            kept.append(Message.of("user", message.parts()) if message.role == "system" else message)
-    return kept
+            turns.append([Message.of("user", message.parts()) if message.role == "system" else message])
+    return [
+        Message.of(first.role, (part for each in (first, *rest) for part in each.parts()), first.tool_call_id)
+        if rest
+        else first
+        for first, *rest in turns
+    ]

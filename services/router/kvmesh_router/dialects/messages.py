@@ -43,7 +43,7 @@ def _content(block: Block) -> dict[str, object]:
         return {"type": "text", "text": block.text}
     try:
         arguments = msgspec.json.decode(block.text, type=dict[str, msgspec.Raw])
-    except msgspec.DecodeError:
+    except (msgspec.DecodeError, RecursionError):
         # They have not begun, or max_tokens cut them off.
         arguments = {}
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
@@ -58,17 +58,20 @@ class MessagesReply(BlockReply):
         self._withheld = ""
 
     def _add_text(self, piece: str) -> None:
-        # A delta without text begins another block or ends the reply, so no stop sequence is being spelt.
         text, self._withheld = self._withheld + piece, ""
         if met := [stop for stop in self._stops if stop in text]:
             self._stopped_by = min(met, key=lambda stop: text.index(stop) + len(stop))
             self._add("text", text.partition(self._stopped_by)[0])
             raise Enough
-        if piece and self._stops:
+        if self._stops:
             starts = range(max(0, len(text) - max(map(len, self._stops))), len(text))
             end = next((at for at in starts if any(stop.startswith(text[at:]) for stop in self._stops)), len(text))
             text, self._withheld = text[:end], text[end:]
         self._add("text", text)
+
+    def _end_text(self) -> None:
+        self._add("text", self._withheld)
+        self._withheld = ""
 
     def _usage(self) -> dict[str, int]:
         counts = self._reading.counts
@@ -106,7 +109,7 @@ class MessagesReply(BlockReply):
         return event("ping")
 
     def end(self) -> bytes:
-        self._add("text", self._withheld)
+        self._end_text()
         reason = "stop_sequence" if self._stopped_by else _STOP_REASONS.get(self._reading.finish_reason, "end_turn")
         stop = {"stop_reason": reason, "stop_sequence": self._stopped_by}
         if not self.stream:

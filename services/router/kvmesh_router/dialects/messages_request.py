@@ -7,7 +7,10 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from kvmesh.errors import BadRequest
+from kvmesh_router import limits
 from kvmesh_router.dialects.chat_request import Call, ChatRequest, Image, Message, Part, Settings, Tool, is_given
+
+_Stop = Annotated[str, Meta(min_length=1)]
 
 
 class _Source(Struct):
@@ -64,11 +67,11 @@ class _Output(Struct):
 
 
 class MessagesRequest(Settings):
-    messages: Annotated[list[_Turn], Meta(min_length=1)]
+    messages: Annotated[list[_Turn], Meta(min_length=1, max_length=limits.MOST_MESSAGES)]
     system: str | list[_Block] | None = None
     max_tokens: Annotated[int, Meta(ge=0)] | None = None
-    stop_sequences: list[Annotated[str, Meta(min_length=1)]] | None = None
-    tools: list[_Tool] | None = None
+    stop_sequences: Annotated[list[_Stop], Meta(max_length=limits.MOST_STOPS)] | None = None
+    tools: Annotated[list[_Tool], Meta(max_length=limits.MOST_TOOLS)] | None = None
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
     output_config: _Output | None = None

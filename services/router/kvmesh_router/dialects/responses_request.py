@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby, islice
 from typing import Annotated, Literal
 
 import msgspec
 from msgspec import Meta, Raw, Struct
 
 from kvmesh.errors import BadRequest
+from kvmesh_router import limits
 from kvmesh_router.dialects.chat_request import Call, ChatRequest, Image, Message, Part, Settings, Tool
 
 # The engine calls only functions, so a tool that takes free text becomes one with a single argument.
@@ -29,7 +31,8 @@ class _Format(Struct):
 
 class _Tool(Struct):
     type: str
-    name: str = ""
+    # A namespace's name is repeated in each of its tools.
+    name: Annotated[str, Meta(max_length=1024)] = ""
     description: str | None = None
     parameters: Raw = Raw()
     format: _Format | None = None
@@ -59,7 +62,7 @@ class _Reasoning(Struct):
 
 
 class ResponsesRequest(Settings):
-    input: str | Annotated[list[_Item], Meta(min_length=1)]
+    input: str | Annotated[list[_Item], Meta(min_length=1, max_length=limits.MOST_MESSAGES)]
     instructions: str | None = None
     max_output_tokens: Annotated[int, Meta(ge=0)] | None = None
     tools: list[_Tool] | None = None
@@ -85,7 +88,8 @@ class Offered:
 def offered(request: ResponsesRequest) -> list[Offered]:
     # For its newest models Codex sends its tools as an `additional_tools` item.
     added = [] if isinstance(request.input, str) else [tool for item in request.input for tool in item.tools]
-    return list(_callable([*(request.tools or ()), *added]))
+    # One too many is enough to be refused.
+    return list(islice(_callable([*(request.tools or ()), *added]), limits.MOST_TOOLS + 1))
 
 
 def _callable(tools: list[_Tool], namespace: str | None = None) -> Iterator[Offered]:
@@ -108,13 +112,12 @@ def translate(request: ResponsesRequest) -> ChatRequest:
             raise BadRequest(f"`{name}`: responses are not stored; send the whole conversation as `input`", param=name)
     messages = [Message.of("system", [request.instructions or ""])]
     items = [_Item(role="user", content=request.input)] if isinstance(request.input, str) else request.input
-    for index, item in enumerate(items):
-        if item.type != "additional_tools":
-            _append(messages, _message(item, f"input[{index}]"))
-    chat = ChatRequest.of(request, messages, [each.tool for each in offered(request)])
+    messages += (_message(item, f"input[{at}]") for at, item in enumerate(items) if item.type != "additional_tools")
+    tools = offered(request)
+    chat = ChatRequest.of(request, list(_whole_replies(messages)), [each.tool for each in tools])
     chat.max_tokens, chat.parallel_tool_calls = request.max_output_tokens, request.parallel_tool_calls
     if isinstance(request.tool_choice, _Tool):
-        chat.require_tool(request.tool_choice.name)
+        chat.require_tool(_chosen(request.tool_choice, tools))
     else:
         chat.tool_choice = request.tool_choice
     match request.text and request.text.format:
@@ -130,15 +133,22 @@ def _qualified(namespace: str | None, name: str | None) -> str:
     return "__".join(filter(None, (namespace, name)))
 
 
-def _append(messages: list[Message], message: Message) -> None:
+def _chosen(choice: _Tool, tools: list[Offered]) -> str:
+    """The name under which the model sees the tool. One outside any namespace comes first."""
+    if choice.type not in ("function", "custom"):
+        raise BadRequest(f"`tool_choice`: the type {choice.type} is not supported", param="tool_choice")
+    return min((each.tool.function.name for each in tools if each.name == choice.name), key=len, default=choice.name)
+
+
+def _whole_replies(messages: list[Message]) -> Iterator[Message]:
     """One reply's reasoning, text and calls are separate items, but one chat message."""
-    last = messages[-1]
-    if last.role == message.role == "assistant" and isinstance(last.content, str) and isinstance(message.content, str):
-        last.content += message.content
-        last.reasoning_content += message.reasoning_content
-        last.tool_calls += message.tool_calls
-    else:
-        messages.append(message)
+    for is_reply, group in groupby(messages, lambda each: each.role == "assistant" and isinstance(each.content, str)):
+        if not is_reply:
+            yield from group
+            continue
+        items = list(group)
+        text, thoughts = "".join(str(each.content) for each in items), "".join(each.reasoning_content for each in items)
+        yield Message("assistant", text, thoughts, [call for each in items for call in each.tool_calls])
 
 
 def _message(item: _Item, field: str) -> Message:

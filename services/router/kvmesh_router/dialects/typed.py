@@ -8,7 +8,7 @@ from msgspec import Raw
 from kvmesh.errors import BadRequest
 from kvmesh.v1 import inference_pb2 as api
 from kvmesh.v1 import worker_pb2 as pb
-from kvmesh_router import engine_request
+from kvmesh_router import engine_request, limits
 from kvmesh_router.decoding import decode
 from kvmesh_router.dialects.chat_reply import Delta, Reading
 from kvmesh_router.dialects.chat_request import Call, ChatRequest, Image, Message, Settings, Tool
@@ -20,6 +20,7 @@ _FINISH_REASONS = {"length": api.FINISH_REASON_LENGTH, "tool_calls": api.FINISH_
 
 def _object(text: str, field: str) -> Raw:
     if text:
+        limits.check_json(text.encode(), f"`{field}`")
         decode(text.encode(), dict[str, Raw], f"`{field}`")
     return Raw(text.encode())
 

@@ -51,6 +51,13 @@ def recount(reply: Json, total: Usage) -> bytes:
     return msgspec.json.encode(reply)
 
 
+def _status_of(reply: Json) -> int:
+    match reply:
+        case {"error": {"code": int(code)}} if 400 <= code < 600:
+            return code
+    return 500
+
+
 async def events(stream: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
     """The JSON of each server-sent event. It ends normally only if the engine said [DONE], or natively "stop"."""
     unfinished, done = b"", False
@@ -58,7 +65,7 @@ async def events(stream: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
         *finished, unfinished = (unfinished + data).split(b"\n\n")
         for event in finished:
             if event.startswith(b'data: {"error"'):
-                raise EngineRefusal(decode(event[6:])["error"].get("code", 500), event[6:])
+                raise EngineRefusal(_status_of(decode(event[6:])), event[6:])
             if event.startswith(b"data: {"):
                 done = b'"stop":true' in event
                 yield event[6:]
