@@ -32,7 +32,8 @@ def run(given: Mapping[str, Any]) -> bool:
             try:
                 found = uvloop.run(run_trial(source, Path(folder), given["cache_size"], staging))
             except (ApiError, EngineDown, StateRefused) as error:
-                raise SetupError(f"the trial failed: {getattr(error, 'message', error)}") from None
+                cause = error.message if isinstance(error, ApiError) else error
+                raise SetupError(f"the trial failed: {cause}") from None
         print(report(found), end="\n" if source is sources[-1] else "\n\n", flush=True)
         verdicts.append(works(found))
     return all(verdicts)
