@@ -190,6 +190,7 @@ def test_grpc_has_the_same_limits(call):
         (chat(messages=[deep_call]), "nested"),
         (chat(messages=[{"role": "user", "content": "\0" * 17 * MIB}]), "100 MiB"),
         (call("Chat", empty_messages), "200,000 fields"),
+        (call("Complete", api.CompleteRequest(tokens=[1] * 1_000).SerializeToString() * 20_000), "200,000 fields"),
         (call("Chat", b"\xff"), "not a request"),
     ):
         assert (code, cause in details) == ("INVALID_ARGUMENT", True), details

@@ -18,6 +18,7 @@ MESSAGE_SECONDS = 300
 MOST_FIELDS = 200_000
 # The most bytes that a token's id takes in a packed list.
 _TOKEN_BYTES = 3
+_PACKED_BYTES_A_FIELD = 64
 _FIXED_BYTES = {1: 8, 5: 4}
 
 
@@ -50,6 +51,8 @@ def count_fields(data: memoryview, kind: Any, count: int = 0) -> int:
                 count = count_fields(data[at : at + size], field.message_type, count)
             elif field and field.is_repeated and field.type != field.TYPE_STRING:
                 limits.check_values(size // _TOKEN_BYTES, f"`{field.name}`")
+                # A list may come in many pieces.
+                count += size // _PACKED_BYTES_A_FIELD
             at += size
     return count
 
