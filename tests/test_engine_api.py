@@ -1,6 +1,7 @@
 """A wrapped model answers as it did before."""
 
 import pytest
+import structlog
 
 from engine_tools import close, expected, loaded, prompt, reference, torch, transformers
 from kvmesh.errors import SetupError
@@ -130,3 +131,10 @@ def test_a_model_that_streamed_in_inference_mode_can_still_be_trained(weights_de
         assert close(Streamer(model, weights_device=weights_device, mode="layer")(IDS).logits[0], expected(prompt(30)))
     model(IDS, labels=IDS).loss.backward()
     assert all(parameter.grad is not None for parameter in model.parameters())
+
+
+def test_a_program_without_structlog_gets_standard_logs_and_a_clean_stdout(monkeypatch, capsys, caplog):
+    monkeypatch.setattr(structlog, "is_configured", lambda: False)
+    with caplog.at_level("INFO", "kvmesh_engine"), Streamer(loaded()):
+        assert "event=device role=compute name=cpu" in caplog.text
+    assert not capsys.readouterr().out

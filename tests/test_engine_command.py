@@ -8,6 +8,7 @@ import sys
 from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import pytest
 
 from engine_tools import Decoder, StreamConfig, close, prompt, resolve, torch, transformers
@@ -21,8 +22,18 @@ def run(command, **environment):
     return subprocess.run(command, input="", capture_output=True, text=True, env=os.environ | environment)
 
 
-def test_a_failure_to_start_is_one_error_line():
-    result = run(ENGINE, KVMESH_MODEL=str(tiny_safetensors()), KVMESH_MEMORY_BUDGET="1 kB")
+@pytest.fixture(scope="module")
+def failed_start():
+    return run(ENGINE, KVMESH_MODEL=str(tiny_safetensors()), KVMESH_MEMORY_BUDGET="1 kB", OMP_DISPLAY_ENV="verbose")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs GNU's OpenMP")
+def test_its_threads_hardly_spin_while_they_wait(failed_start):
+    assert set(re.findall(r"GOMP_SPINCOUNT = '(\d+)'", failed_start.stderr)) == {"1000"}
+
+
+def test_a_failure_to_start_is_one_error_line(failed_start):
+    result = failed_start
     assert re.fullmatch(r"ERROR a memory budget of 0\.001MB is too small: .* needs at least 0\.15MB\n", result.stdout)
     assert (result.returncode, "Traceback" in result.stderr) == (1, False)
 
@@ -62,7 +73,7 @@ def engine(*options):
 
 
 def peak_rss(model, *options):
-    """After prompts of many lengths and a reply, less their KV."""
+    """After prompts of many lengths and a reply, less their KV, and less code, whose RSS the page cache decides."""
     with engine("--model", str(model), *options) as process:
         for length in range(2, 18):
             print(f"REQUEST|a|{','.join(map(str, prompt(length)))}|0|0|0|", file=process.stdin)
@@ -71,7 +82,10 @@ def peak_rss(model, *options):
         lines = [process.stdout.readline().split(maxsplit=1) for _ in wanted]
         assert [line[0] for line in lines] == wanted
         peak = re.search(r"VmHWM:\s+(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-    return int(peak[1]) * 1024 - json.loads(lines[-1][1])["kv_cache"]["bytes"]
+        code = sum(
+            part.rss - part.anonymous for part in psutil.Process(process.pid).memory_maps() if ".so" in part.path
+        )
+    return int(peak[1]) * 1024 - code - json.loads(lines[-1][1])["kv_cache"]["bytes"]
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

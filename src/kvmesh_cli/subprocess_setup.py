@@ -18,6 +18,8 @@ from kvmesh_worker.sizing.machine import read_machine
 
 # The options that are passed on to `kvmesh engine`.
 STREAMING = ("memory_budget", "weights_device", "compute_device", "fallback_device")
+# Each may grow to a whole context of KV, outside the memory budget. The store holds the other conversations.
+_SLOTS = 4
 # Where a pool kept its tokenizer, which it preferred to a download.
 _LOCAL_TOKENIZERS = (Path(checkpoint.TOKENIZER), Path("tokenizer") / checkpoint.TOKENIZER)
 
@@ -69,7 +71,8 @@ def _name(model: str) -> str:
 
 
 def _own_command(engines: Engines, folder: Path, threads: int, workers: int) -> list[str]:
-    options = {"--model": folder, "--threads": threads, **engines.given("slots", "ctx", *STREAMING)}
+    options = {"--model": folder, "--threads": threads, "--slots": _SLOTS}
+    options |= engines.given("slots", "ctx", *STREAMING)
     if workers > 1 and engines.compute_device in (None, "cpu"):
         # Each would otherwise take what it finds free, at the same moment.
         options.setdefault("--memory-budget", read_machine().memory * 3 // 4 // workers)

@@ -10,7 +10,7 @@ from itertools import islice
 from kvmesh_worker.pipe.vocabulary import Vocabulary
 
 # An abandoned reply within both of these is simply waited out.
-_SHORT_TOKENS, _SHORT_SECONDS = 1024, 3
+_SHORT_TOKENS, _SHORT_SECONDS = 512, 3
 # Of each kind, to keep a line short.
 _MOST_IDS = 1024
 # Few tokens have more bytes.
