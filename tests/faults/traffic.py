@@ -109,8 +109,9 @@ class Traffic:
         tied = [top["id"] for top in likeliest if top["logprob"] > likeliest[0]["logprob"] - COLD_TOLERANCE]
         if tokens and tokens[0]["id"] not in tied:
             self.findings.append(f"a wrong answer from /chat: {tokens[0]}, not one of {tied}")
-        self._histories[session] = [*messages[1:], {"role": "assistant", "content": last["full_response"]}]
-        return last["full_response"]
+        self._histories[session] = [*(each["content"].strip() for each in messages[1:]), last["full_response"]]
+        # Later prompts have the reply as it was generated, not trimmed.
+        return "".join(token["text"] for token in tokens)
 
     def stop(self):
         self._stopping.set()
@@ -118,6 +119,6 @@ class Traffic:
             thread.join()
         for session, expected in self._histories.items():
             answer = self._site.routers[0].http.get("/chat/history", params={"session_id": session}).json()
-            if [each for each in answer["history"] if each["role"] != "system"][: len(expected)] != expected:
+            if [each["content"] for each in answer["history"]][: len(expected)] != expected:
                 self.findings.append(f"the history of {session} is not whole")
             self.counts["histories checked"] += 1

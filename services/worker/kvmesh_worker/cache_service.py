@@ -57,6 +57,7 @@ async def _empty_slots(slots: SlotCache, doomed: Callable[[Name], bool]) -> int:
                 emptied += bool(slot.held.length)
                 slot.held = Held()
                 await slots.engine.erase(slot.id)
+    slots.forget(doomed)
     slots.changed.notify()
     return emptied
 

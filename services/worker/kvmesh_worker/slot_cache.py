@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 
 from kvmesh.prefix import Name, Tokens, rewinds
@@ -109,6 +109,9 @@ class SlotCache:
                     self._parked.append(slot.held)
                 slot.held = Held()
                 self.changed.notify()
+
+    def forget(self, doomed: Callable[[Name], bool]) -> None:
+        self._parked = deque((held for held in self._parked if not doomed(held.namespace)), self._parked.maxlen)
 
     def computed_here(self, namespace: Name, prompt: Tokens) -> int:
         """How much of the prompt our own requests are known to have computed."""

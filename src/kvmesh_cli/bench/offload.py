@@ -16,7 +16,7 @@ from typing import Any
 
 from kvmesh.errors import SetupError
 from kvmesh_cli.bench.report import Row, progress
-from kvmesh_cli.engine_command import require_extra
+from kvmesh_cli.engine_command import limit_spinning, require_extra
 from kvmesh_cli.provision import cache, safetensors_model
 
 DTYPES = ("float32", "bfloat16")
@@ -96,6 +96,8 @@ def _elements(files: list[Path]) -> int:
 
 
 def _run(load: Callable[[Trial], Generate], trial: Trial) -> Result:
+    if load is _kvmesh:
+        limit_spinning()
     import torch
 
     if trial.threads:
