@@ -37,7 +37,7 @@ def configure_logs(service: str, level: str) -> None:
     try:
         traces.configure_export(service)
     except ImportError:
-        structlog.get_logger().warning("OTEL_* variables ask for traces, which need: pip install 'kvmesh[otel]'")
+        structlog.get_logger().warning("OTEL_* variables ask for traces, which need kvmesh's extra `otel`")
 
 
 class _Stderr(structlog.WriteLogger):

@@ -1,6 +1,7 @@
 """What lets services believe each other: a shared token, and optionally TLS."""
 
 import ipaddress
+import json
 import secrets
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -36,8 +37,18 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def read_text(path: Path, what: str) -> str:
+    """Also as Windows saves it: with a byte-order mark, or as UTF-16."""
+    try:
+        data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
+    except (OSError, UnicodeDecodeError) as error:
+        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 or UTF-16 text"
+        raise SetupError(f"cannot read {what} {path}: {cause}") from None
+
+
 def read_secret(path: Path) -> str:
-    secret = path.read_text(encoding="utf-8-sig").strip()
+    secret = read_text(path, "the secret in").strip()
     if not secret:
         raise SetupError(f"{path} is empty")
     return secret

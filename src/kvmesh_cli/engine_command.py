@@ -109,7 +109,7 @@ def engine(
 
 def require_extra(*modules: str) -> None:
     if missing := [module for module in modules if not find_spec(module)]:
-        raise SetupError(f"{missing[0]} is not installed; it comes with the extra: pip install 'kvmesh[engine]'")
+        raise SetupError(f"{missing[0]} is not installed; install kvmesh with its extra `engine`")
 
 
 def limit_spinning() -> None:

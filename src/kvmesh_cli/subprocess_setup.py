@@ -84,8 +84,7 @@ def _given_command(engines: Engines) -> list[str]:
         raise SetupError(f"{next(iter(streaming))} is for `kvmesh engine`: put your engine's own flags in its command")
     text = (engines.engine_command or "").strip()
     try:
-        # A path with spaces, which only the user's shell has seen quoted.
-        words = [text] if os.path.isfile(text) else shlex.split(text)  # noqa: PTH113 (it may be too long for a name)
+        words = shlex.split(text)
     except ValueError as error:
         raise SetupError(f"--engine-command cannot be read: {error}") from None
     if not words:

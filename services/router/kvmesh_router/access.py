@@ -1,6 +1,5 @@
 """Who may call, and as which tenant."""
 
-import codecs
 import hmac
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -8,7 +7,7 @@ from pathlib import Path
 
 from kvmesh.errors import Forbidden, SetupError, Unauthorized
 from kvmesh.prefix import digest
-from kvmesh.trust import is_loopback
+from kvmesh.trust import is_loopback, read_text
 
 
 @dataclass(frozen=True)
@@ -92,13 +91,7 @@ def _checked(key: str, source: str) -> bytes:
 
 def _entries(file: Path) -> Iterator[tuple[str, str, str]]:
     """Where each key stands, the key, and its tenant's name if it has one."""
-    try:
-        data = file.read_bytes()
-        # Windows PowerShell writes UTF-16.
-        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        cause = error.strerror if isinstance(error, OSError) else "it is not UTF-8 or UTF-16 text"
-        raise SetupError(f"cannot read the keys file {file}: {cause}") from None
+    text = read_text(file, "the keys file")
     lines = [f" {line}".replace("\t", " ").partition(" #")[0].split() for line in text.splitlines()]
     if not any(lines):
         raise SetupError(f"{file} holds no key")
