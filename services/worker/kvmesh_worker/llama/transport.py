@@ -1,7 +1,5 @@
 """httpx on aiohttp's connections, whose parser takes a fraction of the time for each call and each token."""
 
-import asyncio
-import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,10 +10,6 @@ from yarl import URL
 
 # The engine closes a connection after 5 idle seconds; we let go of it first.
 _IDLE_SECONDS = 4
-# Events that come more often than this are left to gather, since each wake-up takes a core from the engine.
-_FAST_EVENTS_A_SECOND = 400
-_GATHER_SECONDS = 0.015
-_OPENING_EVENTS = 8
 
 
 @contextmanager
@@ -35,23 +29,9 @@ class _Body(httpx.AsyncByteStream):
         self._response = response
 
     async def __aiter__(self) -> AsyncIterator[bytes]:
-        seen, last = 0, time.monotonic()
         with _as_httpx_errors():
             async for data in self._response.content.iter_any():
-                events, before, last = data.count(b"\n\n"), last, time.monotonic()
                 yield data
-                if (seen := seen + events) > _OPENING_EVENTS and events > (last - before) * _FAST_EVENTS_A_SECOND:
-                    await self._let_gather()
-
-    async def _let_gather(self) -> None:
-        connection = self._response.connection
-        if connection and (socket := connection.transport) and socket.is_reading():
-            socket.pause_reading()
-            try:
-                await asyncio.sleep(_GATHER_SECONDS)
-            finally:
-                if not socket.is_closing():
-                    socket.resume_reading()
 
     async def aclose(self) -> None:
         """A reply that was read to its end has given its connection back already."""
