@@ -153,7 +153,7 @@ class Dispatch:
         self._progress.placement = _MOVED if link is self._moving_to else _reason(ranking, facts[link])
         if (wait := placement.longest_wait(ranking)) is not None and self._busy < _MOST_BUSY:
             message.max_wait_seconds = wait
-        return link, Sent(self._task.scope, self._tokens, ranking[0].compute)
+        return link, Sent(self._task.scope, self._tokens, ranking[0].compute, time.monotonic() + ranking[0].seconds)
 
     async def _generate(self, link: Link, message: pb.GenerateRequest, sent: Sent) -> pb.Outcome | None:
         """None if the request has to be placed again."""

@@ -37,6 +37,8 @@ class Sent:
     scope: Scope
     tokens: Tokens = field(default_factory=Tokens)
     compute_seconds: float = 0
+    # When its first token is expected.
+    answers_at: float = 0
     # Whether the worker's status includes it yet.
     counted: bool = False
 
@@ -92,12 +94,17 @@ class Link:
         uncounted = [sent for sent in self.sent if not sent.counted]
         shared = (sent.tokens.shared_with(tokens) for sent in self.sent if sent.scope == scope)
         ahead = min(len(uncounted), max(0, 1 - free))
+        wait = 0 if free > 0 else status.wait_seconds + ahead * status.service_seconds / max(1, self.at_once)
+        # Requests that wait for a prefix have no slot yet, and so the worker's own estimate leaves that wait out.
+        unanswered = sorted(sent.answers_at for sent in self.sent if sent.tokens)
+        if len(unanswered) >= self.at_once > 0:
+            wait = max(wait, unanswered[-self.at_once] - time.monotonic())
         return WorkerFacts(
             id=self.id,
             namespace=status.namespace,
             rates=Rates.from_message(status.rates),
             running=self.at_once - max(0, free),
-            wait=0 if free > 0 else status.wait_seconds + ahead * status.service_seconds / max(1, self.at_once),
+            wait=wait,
             backlog=status.backlog_seconds + sum(sent.compute_seconds for sent in uncounted),
             displace=min((slot.displace_seconds for slot in status.slots if not slot.busy), default=0),
             stored=holdings.stored,
