@@ -164,3 +164,9 @@ async def test_a_request_for_every_slot_is_not_starved():
 
     await asyncio.gather(*(request(n, b"a", True) if n == 10 else request(n, b"b") for n in range(20)))
     assert (served[2], queue.free) == ((b"a", 0), 2)
+
+
+def test_a_slot_is_saved_ahead_only_if_running_replies_hardly_pause():
+    rates, long = Rates((1e-3,), 0.01, 1e-5, 1e-5, 1000), Held(b"n", Tokens.of([1] * 100), unknown=99_900)
+    assert [decisions.saves_ahead(long, rates, stalled=running) for running in (0, 1)] == [True, False]
+    assert decisions.saves_ahead(Held(b"n", long.tokens), rates, stalled=4)

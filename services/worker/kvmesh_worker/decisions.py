@@ -12,6 +12,8 @@ _LOSS_CHANCE = 0.02
 # llama.cpp computes 512 tokens at a time, so steps of that size are batched as a single request would be.
 _STEP_TOKENS = 512
 _STEP_SECONDS = 1.0
+# What running replies may lose, in all, to a save that could have waited.
+_LONGEST_PAUSE = 0.25
 
 
 def return_chance(idle_seconds: float) -> float:
@@ -52,6 +54,11 @@ def saves_in_passing(held: Held, rates: Rates, *, stalled: int) -> bool:
     """Whether to save a slot that is in no danger yet, while the engine has other work."""
     at_risk = _LOSS_CHANCE * rates.compute(held.saved, held.length)
     return held.storable and at_risk > rates.saving(held.length) * stalled
+
+
+def saves_ahead(held: Held, rates: Rates, *, stalled: int) -> bool:
+    """Whether to save the slot that the next request is likely to take, so that its first token need not wait."""
+    return rates.saving(held.length) * stalled < _LONGEST_PAUSE
 
 
 def step_end(done: int, limit: int, stops: Sequence[int], rates: Rates) -> int | None:

@@ -32,12 +32,19 @@ class SlotCache:
         # Requests that have given their slot back while they wait for a prefix.
         self.sharing = 0
         self._saves = Background()
+        # How many requests in a row have begun another conversation than their slot's.
+        self._newcomers = 0
         # What a shared engine moved to its own cache before we had saved it.
         self._parked: deque[Held] = deque(maxlen=64)
 
     @property
     def jobs(self) -> list[Job]:
         return [slot.job for slot in self.slots if slot.job]
+
+    @property
+    def crowded(self) -> bool:
+        """Whether conversations are taking turns in the slots."""
+        return self._newcomers > 1
 
     def wait_seconds(self) -> float:
         """Until a request that came now would get a slot."""
@@ -71,6 +78,8 @@ class SlotCache:
     async def lease(self, slot: Slot, job: Job) -> AsyncIterator[None]:
         """The job is visible to other requests at once, before anything is awaited."""
         slot.job = job
+        goes_on = not job.prompt or slot.held.continued_by(job.namespace, job.prompt[:-1])
+        self._newcomers = 0 if goes_on else self._newcomers + 1
         self.changed.notify()
         try:
             if self.engine.facts.shared:
@@ -232,24 +241,36 @@ class SlotCache:
             self.changed.notify()
             return slot.held.shared(namespace, tokens)
 
+    def _next_save(self) -> tuple[Slot, float] | None:
+        """A slot that no request is using, and when to save it."""
+        rates, jobs = self.meter.rates, self.jobs
+        idle = sorted((slot for slot in self.slots if not slot.job), key=lambda slot: slot.used)
+        if not (unsaved := [slot for slot in idle if slot.held.unsaved]):
+            return None
+        # One slot is kept ready for the next conversation.
+        wanted_soon = self.crowded and (unsaved == idle or self.engine.facts.shared)
+        replying = all(job.replying_since for job in jobs)
+        if wanted_soon and replying and decisions.saves_ahead(unsaved[0].held, rates, stalled=len(jobs)):
+            return unsaved[0], 0
+        worthwhile = (s for s in unsaved if not jobs or decisions.saves_in_passing(s.held, rates, stalled=len(jobs)))
+        if not (slot := next(worthwhile, None)):
+            return None
+        # A client that answers at once must not find the engine saving, so longer saves wait for a longer pause.
+        quiet_since = slot.used if jobs else max(each.used for each in self.slots)
+        return slot, quiet_since + 0.2 + min(10, 5 * decisions.displace_seconds(slot.held, rates))
+
     async def keep_saving(self) -> None:
         """Saves slots that no request is using: all of them once the engine is idle, until then those that pay."""
         await self.archive.prepare(self.meter)
         next_disk_write = 0.0
         while True:
-            seen, rates = self.changed.changes, self.meter.rates
-            unsaved = [slot for slot in self.slots if slot.held.unsaved and not slot.job]
-            if self.jobs:
-                unsaved = [s for s in unsaved if decisions.saves_in_passing(s.held, rates, stalled=len(self.jobs))]
-            if not unsaved:
+            seen = self.changed.changes
+            if not (upcoming := self._next_save()):
                 await self.changed.wait(since=seen)
                 continue
-            slot = min(unsaved, key=lambda slot: slot.used)
+            slot, due = upcoming
             size = self.meter.file_bytes(slot.held.length)
             on_disk = not self.archive.staging.fits_in_memory(size)
-            # A client that answers at once must not find the engine saving, so longer saves wait for a longer pause.
-            quiet_since = slot.used if self.jobs else max(each.used for each in self.slots)
-            due = quiet_since + 0.2 + min(10, 5 * decisions.displace_seconds(slot.held, rates))
             if (delay := max(due, next_disk_write * on_disk) - time.monotonic()) > 0:
                 await self.changed.wait(delay, since=seen)
                 continue

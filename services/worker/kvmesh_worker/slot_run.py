@@ -123,8 +123,10 @@ class SlotRun:
         slot.held = before.surviving(self._namespace, prompt.tokens) if prompt else replace(before, turn=b"")
 
         async def reply(data: bytes) -> None:
-            job.replying_since = job.replying_since or time.monotonic()
+            first, job.replying_since = not job.replying_since, job.replying_since or time.monotonic()
             await emit(data)
+            if first:
+                self._cache.changed.notify()
 
         try:
             usage = await self._engine.generate(slot.id, self._request, reply, reuse=reuse, earlier=self._earlier)
@@ -145,8 +147,7 @@ class SlotRun:
         self._measure(usage)
         self._cache.meter.reply.add(1, usage.generate_seconds)
         self._cache.meter.service.add(1, time.monotonic() - job.started)
-        # The client's next request may be for another model, which leaves no time for an idle save.
-        if self._engine.facts.swappable and slot.held.unsaved and self._pays(slot.held.saved, slot.held.length):
+        if self._wanted_at_once() and slot.held.unsaved and self._pays(slot.held.saved, slot.held.length):
             with suppress(EngineDown):
                 await self._cache.save_leased(slot)
         return total
@@ -156,6 +157,13 @@ class SlotRun:
         if (length := self._engine.length(self._slot.id)) is None or not held.namespace:
             return held
         return replace(held, unknown=max(0, length - len(held.tokens))) if length else Held()
+
+    def _wanted_at_once(self) -> bool:
+        """Whether the next request may leave no time for an idle save, and so the reply's end should wait for one."""
+        cache, facts = self._cache, self._engine.facts
+        # It may be for another model. On a shared engine, any other conversation can empty the slot.
+        brief = decisions.saves_ahead(self._slot.held, cache.meter.rates, stalled=len(cache.jobs))
+        return facts.swappable or (facts.shared and cache.crowded and brief and self._request.flag("stream"))
 
     def _finished(self, before: Held, usage: Usage) -> Held:
         prompt, facts = self._prompt, self._engine.facts
