@@ -41,7 +41,7 @@ def test_a_failure_to_start_is_one_error_line(failed_start):
 def test_without_torch_it_names_the_extra():
     script = "import sys; sys.modules['torch'] = None; from kvmesh_cli.main import main; main()"
     result = run([sys.executable, "-c", script, "engine"])
-    assert re.fullmatch(r"ERROR torch is not installed.*kvmesh\[engine\]'\n", result.stdout)
+    assert re.fullmatch(r"ERROR torch is not installed.*extra `engine`\n", result.stdout)
     assert result.returncode == 1
 
 

@@ -1,6 +1,5 @@
-"""The slots of one run of an engine, as the top tier of the cache: leasing them, and saving them in time."""
+"""The slots of one run of an engine, as the top tier of the cache: leasing, saving and restoring them."""
 
-import asyncio
 import time
 from collections import deque
 from collections.abc import AsyncIterator, Callable
@@ -15,9 +14,6 @@ from kvmesh_worker.engine import Engine, EngineDown
 from kvmesh_worker.meter import Meter
 from kvmesh_worker.slot_queue import SlotQueue
 from kvmesh_worker.slots import OPENING_TOKENS, Fork, Held, Job, Slot
-
-# Bytes a second that idle saves may write, on average, when staging is on disk.
-_IDLE_DISK_RATE = 5e6
 
 
 class SlotCache:
@@ -240,44 +236,3 @@ class SlotCache:
             await self.restore(slot, namespace, tokens)
             self.changed.notify()
             return slot.held.shared(namespace, tokens)
-
-    def _next_save(self) -> tuple[Slot, float] | None:
-        """A slot that no request is using, and when to save it."""
-        rates, jobs = self.meter.rates, self.jobs
-        idle = sorted((slot for slot in self.slots if not slot.job), key=lambda slot: slot.used)
-        if not (unsaved := [slot for slot in idle if slot.held.unsaved]):
-            return None
-        # One slot is kept ready for the next conversation.
-        wanted_soon = self.crowded and (unsaved == idle or self.engine.facts.shared)
-        replying = all(job.replying_since for job in jobs)
-        if wanted_soon and replying and decisions.saves_ahead(unsaved[0].held, rates, stalled=len(jobs)):
-            return unsaved[0], 0
-        worthwhile = (s for s in unsaved if not jobs or decisions.saves_in_passing(s.held, rates, stalled=len(jobs)))
-        if not (slot := next(worthwhile, None)):
-            return None
-        # A client that answers at once must not find the engine saving, so longer saves wait for a longer pause.
-        quiet_since = slot.used if jobs else max(each.used for each in self.slots)
-        return slot, quiet_since + 0.2 + min(10, 5 * decisions.displace_seconds(slot.held, rates))
-
-    async def keep_saving(self) -> None:
-        """Saves slots that no request is using: all of them once the engine is idle, until then those that pay."""
-        await self.archive.prepare(self.meter)
-        next_disk_write = 0.0
-        while True:
-            seen = self.changed.changes
-            if not (upcoming := self._next_save()):
-                await self.changed.wait(since=seen)
-                continue
-            slot, due = upcoming
-            size = self.meter.file_bytes(slot.held.length)
-            on_disk = not self.archive.staging.fits_in_memory(size)
-            if (delay := max(due, next_disk_write * on_disk) - time.monotonic()) > 0:
-                await self.changed.wait(delay, since=seen)
-                continue
-            if on_disk:
-                next_disk_write = time.monotonic() + size / _IDLE_DISK_RATE
-            try:
-                await self.refresh(wake=False)
-                await self.save(slot)
-            except EngineDown:
-                await asyncio.sleep(1)

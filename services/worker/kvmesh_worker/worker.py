@@ -21,6 +21,7 @@ from kvmesh.v1.indexer_pb2 import Member
 from kvmesh_worker import decisions
 from kvmesh_worker.archive import Archive
 from kvmesh_worker.engine import Engine, EngineDown, EngineFacts
+from kvmesh_worker.idle_saves import keep_saving
 from kvmesh_worker.misses.inquiry import Inquiry
 from kvmesh_worker.peers import Peers
 from kvmesh_worker.publisher import Publisher
@@ -158,7 +159,7 @@ class Worker:
         log.info("engine ready", model=facts.model, slots=facts.slots, context=facts.context, engine_pid=facts.pid)
         self.changed.notify()
         try:
-            await race(watch(), cache.keep_saving(), self._watch_memory())
+            await race(watch(), keep_saving(cache), self._watch_memory())
         finally:
             self.cache = None
             cache.queue.close()
