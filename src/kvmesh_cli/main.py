@@ -1,5 +1,7 @@
 """The `kvmesh` command."""
 
+import atexit
+import gc
 import os
 import resource
 import sys
@@ -102,6 +104,9 @@ def main() -> None:
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     # We start children only by exec, for which gRPC need not stop its threads.
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    # Imports make many objects and no garbage, and at exit there is no need to look for any.
+    gc.set_threshold(5000)
+    atexit.register(gc.freeze)
     # macOS allows 256 open files by default, fewer than a full queue has connections.
     files, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (max(files, min(most, 10_240)), most))

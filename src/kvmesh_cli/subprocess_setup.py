@@ -38,7 +38,8 @@ def workers(engines: Engines, given: int | None) -> int:
 
 def prepare(engines: Engines, workers: int) -> Program:
     """May download, so call it before an event loop starts."""
-    if others := engines.given("attach", "slot_dir", "llama_server"):
+    # Not --llama-server, which only says where a program lies and is often in the environment.
+    if others := engines.given("attach", "slot_dir"):
         raise SetupError(f"{next(iter(others))} is for llama-server, not for a subprocess engine")
     threads = engines.threads or _count(os.environ, "OMP_NUM_THREADS")
     repository = os.environ.get("HF_REPO_ID", "").strip()
