@@ -5,6 +5,7 @@ import json
 import re
 import socket
 import sys
+import time
 from contextlib import ExitStack
 
 import anthropic
@@ -119,10 +120,16 @@ def test_large_bodies_share_one_room_that_leaves_small_ones_theirs(mesh, call):
     def large():
         return mesh.http.post("/chat/reset", content=b'{"session_id": "a"}'.ljust(5 * MIB))
 
-    with ExitStack() as uploads:
+    def refused_beside(uploads):
+        uploads.close()
         for _ in range(3):
             uploads.enter_context(begin(mesh, CHAT, 100 * MIB)).sendall(bytes(84 * MIB))
-        assert eventually(lambda: large().headers.get("Retry-After")) == "1"
+        # If the router is still reading an upload, that one may be refused instead, and this is tried again.
+        time.sleep(0.5)
+        return large().headers.get("Retry-After")
+
+    with ExitStack() as uploads:
+        assert eventually(lambda: refused_beside(uploads)) == "1"
         assert "256 MiB" in refusal(large())[1]
         assert call("Tokenize", api.TokenizeRequest(text=" " * 5 * MIB).SerializeToString())[0] == "UNAVAILABLE"
         assert mesh.chat(HELLO)["choices"]

@@ -16,7 +16,7 @@ from kvmesh_worker.engine import Emit, Prompt, Request, Usage
 from kvmesh_worker.peers import Peers
 from kvmesh_worker.slot_cache import SlotCache
 from kvmesh_worker.slot_run import SlotRun, boundary
-from kvmesh_worker.slots import Held, Job, Slot
+from kvmesh_worker.slots import OPENING_TOKENS, Held, Job, Slot
 from kvmesh_worker.trail import Trail
 
 T = TypeVar("T")
@@ -229,6 +229,8 @@ class Generation:
         if not (best := self._best(offers, resident, stored)):
             return None
         offer, peer = best
-        self._tried.add(peer.id)
+        # While only a template's opening is fetched, the peer may begin on the whole prompt, so it is asked once more.
+        opening = peer.id, OPENING_TOKENS
+        self._tried.add(opening if offer.tokens <= OPENING_TOKENS and opening not in self._tried else peer.id)
         self._stored_before_fetch = self._stored_before_fetch or stored
         return partial(self._peers.obtain, peer, offer, self._namespace, wanted, have, meter)
