@@ -5,7 +5,6 @@ from dataclasses import dataclass
 import grpc
 from msgspec import Raw
 
-from kvmesh import rpc
 from kvmesh.errors import BadGateway, NotFound
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_router.fleet import Fleet, Link
@@ -63,7 +62,7 @@ async def set_drained(fleet: Fleet, worker: str, *, drained: bool) -> WorkerView
     link = fleet.links.get(worker)
     if not link:
         raise NotFound(f"no such worker; there are: {', '.join(sorted(fleet.links))}")
-    metadata = rpc.call_metadata(fleet.trust)
+    metadata = fleet.metadata()
     try:
         if drained:
             link.update(await link.stub.Drain(pb.DrainRequest(), metadata=metadata))

@@ -10,7 +10,6 @@ import grpc
 import msgspec
 from aiohttp import web
 
-from kvmesh import rpc
 from kvmesh.errors import BadRequest, NotFound, Unavailable
 from kvmesh.v1 import cache_pb2 as pb
 from kvmesh.v1.cache_pb2_grpc import CacheStub
@@ -70,12 +69,9 @@ class CacheRoutes:
         unreached = [{"worker": id, "address": at, "reason": why} for id, (at, why) in sorted(failures.items())]
         return dict(sorted(answers.items(), key=lambda answer: answer[0].id)), unreached
 
-    def _metadata(self) -> tuple[tuple[str, str], ...]:
-        return rpc.call_metadata(self._fleet.trust)
-
     async def _describe(self, listed: int, *tenants: bytes) -> tuple[dict[Link, pb.DescribeResponse], Unreached]:
         request = pb.DescribeRequest(tenants=[*self._keys.every_tenant, *tenants], sequences=listed)
-        return await self._ask_all(lambda stub: stub.Describe(request, metadata=self._metadata()))
+        return await self._ask_all(lambda stub: stub.Describe(request, metadata=self._fleet.metadata()))
 
     def _owner(self, owner: pb.Owner) -> dict[str, str | None]:
         tenant = self._keys.names.get(owner.tenant, owner.tenant[:_ID_BYTES].hex())
@@ -114,7 +110,7 @@ class CacheRoutes:
 
     async def _verify(self, _request: web.Request) -> web.Response:
         answers, unreached = await self._ask_all(
-            lambda stub: stub.Verify(pb.VerifyRequest(), metadata=self._metadata())
+            lambda stub: stub.Verify(pb.VerifyRequest(), metadata=self._fleet.metadata())
         )
         workers = [
             {"worker": link.id, "chunks": it.chunks, "bytes": it.size, "damaged": it.damaged, "dropped": it.dropped}
@@ -144,7 +140,7 @@ class CacheRoutes:
 
     async def _purge(self, request: web.Request) -> web.Response:
         order = await self._order(wish := decode(await request.read(), _Purge))
-        answers, unreached = await self._ask_all(lambda stub: stub.Purge(order, metadata=self._metadata()))
+        answers, unreached = await self._ask_all(lambda stub: stub.Purge(order, metadata=self._fleet.metadata()))
         # Records hold no text, and workers report it if the indexer is down.
         with suppress(Unavailable):
             tenants: list[bytes | None] = [*order.doomed_tenants]

@@ -10,7 +10,6 @@ from dataclasses import replace
 import grpc
 import structlog
 
-from kvmesh import rpc
 from kvmesh.errors import BadGateway, EngineRefusal, Unavailable
 from kvmesh.prefix import Tokens
 from kvmesh.v1 import worker_pb2 as pb
@@ -122,8 +121,7 @@ class Dispatch:
         if not self._task.renderable:
             return
         if not self._rendering:
-            request = pb.RenderRequest(endpoint=self._task.endpoint, body=self._task.body)
-            response = await renderer.stub.Render(request, metadata=rpc.call_metadata(self._fleet.trust))
+            response = await renderer.stub.Render(self._task.render_request(), metadata=self._fleet.metadata())
             if response.HasField("refusal"):
                 raise EngineRefusal(response.refusal.status, response.refusal.body)
             self._rendering, self._renderer = response.rendering, renderer.status.renderer
@@ -163,7 +161,7 @@ class Dispatch:
         progress = self._progress
         progress.worker, progress.model, progress.outcome = link.id, link.status.model, pb.Outcome()
         progress.place_seconds, message.key = message.waited_seconds, progress.key
-        call = link.stub.Generate(message, metadata=rpc.call_metadata(self._fleet.trust))
+        call = link.stub.Generate(message, metadata=self._fleet.metadata())
         link.sent.append(sent)
         try:
             return await self._relay(link, call, sent)

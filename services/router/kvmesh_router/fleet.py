@@ -129,6 +129,10 @@ class Fleet:
         # For each model, when one of its workers was last in touch.
         self._last_seen: dict[str, float] = {}
 
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        """For a call to one of the fleet's services, on behalf of the current request."""
+        return rpc.call_metadata(self.trust)
+
     async def run(self) -> None:
         try:
             while True:
@@ -140,9 +144,7 @@ class Fleet:
     async def _discover(self) -> None:
         try:
             request = indexer_pb2.ListWorkersRequest()
-            members = (
-                await self._indexer.ListWorkers(request, metadata=rpc.call_metadata(self.trust), timeout=2)
-            ).workers
+            members = (await self._indexer.ListWorkers(request, metadata=self.metadata(), timeout=2)).workers
         except grpc.aio.AioRpcError as error:
             if self._indexer_up or error.code() != grpc.StatusCode.UNAVAILABLE:
                 log.warning("going on without the indexer", reason=error.details())
@@ -166,7 +168,7 @@ class Fleet:
         async with link.channel:
             while True:
                 try:
-                    async for status in link.stub.Watch(pb.WatchRequest(), metadata=rpc.call_metadata(self.trust)):
+                    async for status in link.stub.Watch(pb.WatchRequest(), metadata=self.metadata()):
                         # Another worker may have taken over the address.
                         if status.worker.id != link.id:
                             break
@@ -218,6 +220,6 @@ class Fleet:
             names = chunk_names(scoped(namespace, scope.tenant, scope.salt), tokens)
             request = indexer_pb2.LookupRequest(names=b"".join(names))
             with suppress(grpc.aio.AioRpcError):
-                response = await self._indexer.Lookup(request, metadata=rpc.call_metadata(self.trust), timeout=0.5)
+                response = await self._indexer.Lookup(request, metadata=self.metadata(), timeout=0.5)
                 holdings |= {candidate.worker.id: candidate.tokens for candidate in response.candidates}
         return holdings

@@ -8,7 +8,6 @@ from typing import NamedTuple, TypeVar
 import grpc
 import structlog
 
-from kvmesh import rpc
 from kvmesh.errors import ApiError, BadGateway, EngineRefusal
 from kvmesh.prefix import Tokens
 from kvmesh.v1 import worker_pb2 as pb
@@ -83,18 +82,15 @@ class Gateway:
     async def render(self, request: ClientRequest) -> Tokens:
         async def attempt(request: ClientRequest) -> Tokens:
             task = next(request.tasks)
-            message, metadata = pb.RenderRequest(endpoint=task.endpoint, body=task.body), self._metadata()
+            message, metadata = task.render_request(), self._fleet.metadata()
             response = await self._ask(task.model, lambda link: link.stub.Render(message, metadata=metadata))
             return Tokens(response.rendering.tokens)
 
         return await _in_a_form_that_renders(request, attempt)
 
     async def query(self, path: str, model: str | None, body: bytes) -> bytes:
-        request, metadata = pb.QueryRequest(path=path, body=body), self._metadata()
+        request, metadata = pb.QueryRequest(path=path, body=body), self._fleet.metadata()
         return (await self._ask(model, lambda link: link.stub.Query(request, metadata=metadata))).body
-
-    def _metadata(self) -> tuple[tuple[str, str], ...]:
-        return rpc.call_metadata(self._fleet.trust)
 
     async def _run(self, task: Task, emit: Emit, visit: Visit) -> Served:
         progress = visit.begin_task(first_of_prompt=task.first_of_prompt)

@@ -11,7 +11,7 @@ import psutil
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, Gauge, generate_latest
 
-from kvmesh import metrics, rpc
+from kvmesh import metrics
 from kvmesh.errors import Unavailable
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh.v1.indexer_pb2 import Metrics, ScrapeRequest
@@ -134,7 +134,7 @@ class Monitor:
     async def _prometheus(self) -> bytes:
         async def scrape(stub: "grpc.aio.UnaryUnaryMultiCallable[ScrapeRequest, Metrics]") -> Metrics:
             try:
-                metadata = rpc.call_metadata(self._fleet.trust)
+                metadata = self._fleet.metadata()
                 return await stub(ScrapeRequest(), metadata=metadata, timeout=_SCRAPE_SECONDS)
             except grpc.aio.AioRpcError:
                 return Metrics()

@@ -33,6 +33,9 @@ class Task:
     def renderable(self) -> bool:
         return self.endpoint not in (pb.ENDPOINT_EMBEDDINGS, pb.ENDPOINT_NATIVE_EMBEDDINGS, pb.ENDPOINT_RERANK)
 
+    def render_request(self) -> pb.RenderRequest:
+        return pb.RenderRequest(endpoint=self.endpoint, body=self.body, tenant=self.scope.tenant, salt=self.scope.salt)
+
 
 @dataclass(frozen=True)
 class ClientRequest:

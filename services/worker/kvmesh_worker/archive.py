@@ -2,15 +2,15 @@
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 import structlog
 
 from kvmesh.prefix import Name, Tokens, rewinds
-from kvmesh.tasks import Background, in_thread
+from kvmesh.tasks import Background, in_thread, uninterrupted
 from kvmesh_worker.engine import Engine, EngineDown, EngineFacts, StateRefused
 from kvmesh_worker.meter import Meter
 from kvmesh_worker.owners import Owners
@@ -76,6 +76,7 @@ class Archive:
         self.owners = owners or Owners(store.folder, store.tree.namespaces)
         self._cuts = Background()
         self._cutting = asyncio.Lock()
+        self._expected: dict[Slot, tuple[Match, asyncio.Task[Path]]] = {}
         self._saving, self._restoring = _Fuse(), _Fuse()
 
     def longest(self, namespace: Name, tokens: Tokens) -> int:
@@ -130,19 +131,32 @@ class Archive:
                 await self.store.cut(held.namespace, file.path, parsed, held.prompt_end, anchor=anchor)
             except _FAULTS as error:
                 log.warning("could not store a saved slot", reason=str(error))
-            # Only a file that can be cut anywhere serves other prompts as it is.
-            file.saved = None if parsed.states else file.saved
+
+    @asynccontextmanager
+    async def expecting(
+        self, engine: Engine, slot: Slot, meter: Meter, namespace: Name, wanted: Tokens
+    ) -> AsyncIterator[None]:
+        """Within the block, the file that `restore` is likely to load is being assembled already."""
+        async with AsyncExitStack() as stack:
+            if isinstance(source := self._best_source(meter, slot.held, namespace, wanted), Match):
+                stack.enter_context(self.store.pinned(source.last.name))
+                assembly = self._assembled(engine, meter, source, wanted[: source.length])
+                self._expected[slot] = source, asyncio.create_task(stack.enter_async_context(assembly))
+            try:
+                yield
+            finally:
+                if expected := self._expected.pop(slot, None):
+                    expected[1].cancel()
+                    await uninterrupted(asyncio.gather(expected[1], return_exceptions=True))
 
     async def restore(self, engine: Engine, slot: Slot, meter: Meter, namespace: Name, wanted: Tokens) -> bool:
         """Loads the best saved prefix, if that beats computing on from what the slot holds."""
-        if not rewinds(namespace) and self.longest(namespace, wanted) > self.store.match(namespace, wanted).length:
-            await self.flush()
         while not self._restoring.blown and (source := self._best_source(meter, slot.held, namespace, wanted)):
             try:
                 if isinstance(source, Match):
                     await self._restore_chunks(engine, slot, meter, source, wanted[: source.length])
                 else:
-                    await self._restore_file(engine, slot, meter, source)
+                    await self._restore_file(engine, slot, meter, source, wanted)
                 return True
             except DamagedChunk:
                 continue
@@ -156,12 +170,15 @@ class Archive:
     def _best_source(self, meter: Meter, held: Held, namespace: Name, wanted: Tokens) -> Match | StagedFile | None:
         rates, match, have = meter.rates, self.store.match(namespace, wanted), held.usable(namespace, wanted)
         options: list[tuple[Match | StagedFile, int, float]] = [(match, match.length, rates.restoring(match.length))]
-        for file, length in self.staging.holding(namespace, wanted) if rewinds(namespace) else ():
-            options.append((file, length, len(file.saved.tokens if file.saved else ()) * meter.load.seconds))
+        for file, length in self.staging.holding(namespace, wanted):
+            options.append(
+                (file, length, rates.weight(len(file.saved.tokens if file.saved else ())) * meter.load.seconds)
+            )
         won = [rates.worth(have, length) - seconds for _, length, seconds in options]
         return options[won.index(max(won))][0] if max(won) > 0 else None
 
-    async def _restore_chunks(self, engine: Engine, slot: Slot, meter: Meter, match: Match, tokens: Tokens) -> None:
+    @asynccontextmanager
+    async def _assembled(self, engine: Engine, meter: Meter, match: Match, tokens: Tokens) -> AsyncIterator[Path]:
         layout = engine.facts.layout
         assert layout, "only an engine with a layout has chunks in its namespace"
         frame = Frame(layout, tokens, match.checkpoint.payload_bytes if match.checkpoint else 0)
@@ -170,21 +187,29 @@ class Archive:
                 started = time.perf_counter()
                 await self.store.assemble(match, layout, frame, file.path)
                 meter.assemble.add(meter.rates.weight(len(tokens)), time.perf_counter() - started)
-                await self._load(engine, slot, meter, file.path, match.last.namespace, tokens)
+                yield file.path
 
-    async def _restore_file(self, engine: Engine, slot: Slot, meter: Meter, file: StagedFile) -> None:
+    async def _restore_chunks(self, engine: Engine, slot: Slot, meter: Meter, match: Match, tokens: Tokens) -> None:
+        async with AsyncExitStack() as stack:
+            if slot in self._expected and self._expected[slot][0] == match:
+                path = await self._expected.pop(slot)[1]
+            else:
+                path = await stack.enter_async_context(self._assembled(engine, meter, match, tokens))
+            await self._load(engine, slot, meter, path, Saved(match.last.namespace, tokens, len(tokens)), len(tokens))
+
+    async def _restore_file(self, engine: Engine, slot: Slot, meter: Meter, file: StagedFile, wanted: Tokens) -> None:
         saved = file.saved
         async with self.staging.use(file):
             # A file that is cut short would abort the engine.
             if not saved or file.path.stat().st_size != file.size:
                 raise StateRefused("the saved file has changed")
             self.store.touch(self.store.match(saved.namespace, saved.tokens))
-            await self._load(engine, slot, meter, file.path, saved.namespace, saved.tokens)
+            await self._load(engine, slot, meter, file.path, saved, saved.usable(wanted))
 
-    async def _load(
-        self, engine: Engine, slot: Slot, meter: Meter, path: Path, namespace: Name, tokens: Tokens
-    ) -> None:
-        slot.held, length = Held(), len(tokens)
+    async def _load(self, engine: Engine, slot: Slot, meter: Meter, path: Path, saved: Saved, usable: int) -> None:
+        slot.held, length = Held(), len(saved.tokens)
         meter.load.add(meter.rates.weight(length), await self._restoring.watch(engine, engine.restore(slot.id, path)))
-        floor = 0 if rewinds(namespace) else length
-        slot.held = Held(namespace, tokens, prompt_end=length, saved=length, storable=True, floor=floor)
+        floor = 0 if rewinds(saved.namespace) else usable
+        # The engine's own checkpoints come back with a file that it wrote.
+        mark = floor if floor < length else 0
+        slot.held = Held(saved.namespace, saved.tokens, 0, length, saved=length, storable=True, mark=mark, floor=floor)

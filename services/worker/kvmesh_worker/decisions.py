@@ -1,11 +1,12 @@
 """A worker's choices, as pure functions of the cost model: which slot, when to save, and when to wait for state."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from kvmesh.cost import Rates
 from kvmesh.prefix import Name, Tokens
-from kvmesh_worker.slots import Held
+from kvmesh_worker.slots import OPENING_TOKENS, Held, Job
 
 # The chance that a slot's state is lost, or wanted by another request, before the engine is next idle.
 _LOSS_CHANCE = 0.02
@@ -14,6 +15,12 @@ _STEP_TOKENS = 512
 _STEP_SECONDS = 1.0
 # What running replies may lose, in all, to a save that could have waited.
 _LONGEST_PAUSE = 0.25
+# Of the time to compute a whole prompt: the most that it waits for shorter ones.
+_GIVING_WAY_SHARE = 0.5
+# Many prompts are never followed by a second turn.
+_SECOND_TURN_CHANCE = 0.5
+# What a save costs beside the engine's own time, which is all that the rates measure.
+_CALL_SECONDS = 0.002
 
 
 def return_chance(idle_seconds: float) -> float:
@@ -22,7 +29,7 @@ def return_chance(idle_seconds: float) -> float:
 
 
 def displace_seconds(held: Held, rates: Rates) -> float:
-    return rates.saving(held.length) if held.unsaved else 0
+    return _CALL_SECONDS + rates.saving(held.length) if held.unsaved else 0
 
 
 def choose_slot(free: Sequence[tuple[Held, float]], namespace: Name, wanted: Tokens, stored: int, rates: Rates) -> int:
@@ -47,7 +54,8 @@ def choose_slot(free: Sequence[tuple[Held, float]], namespace: Name, wanted: Tok
 
 def saves(kept: int, length: int, rates: Rates, *, stalled: int) -> bool:
     """Whether to save a slot whose tokens beyond `kept` are about to be lost. A save stalls every running request."""
-    return kept < length and rates.worth(kept, length) > rates.saving(length) * stalled
+    doubtful = (1 - _SECOND_TURN_CHANCE) * rates.compute(kept, length) if kept <= OPENING_TOKENS else 0
+    return kept < length and rates.worth(kept, length) - doubtful > rates.saving(length) * stalled
 
 
 def saves_in_passing(held: Held, rates: Rates, *, stalled: int) -> bool:
@@ -66,6 +74,24 @@ def step_end(done: int, limit: int, stops: Sequence[int], rates: Rates) -> int |
     batches = max(1, int(_STEP_SECONDS / rates.compute(done, done + _STEP_TOKENS)))
     end = done + _STEP_TOKENS * min(batches, (limit - done) // _STEP_TOKENS)
     return min((stop for stop in (end, *stops) if done < stop <= limit), default=None)
+
+
+def giving_way(job: Job, jobs: Sequence[Job], rates: Rates, now: float) -> float:
+    """Seconds for which a prompt holds its next step back for shorter ones, unless they begin to reply sooner.
+
+    The engine takes a call only between batches, so their save, restore and prompt would each wait for a whole step.
+    """
+
+    def delay(each: Job) -> float:
+        return each.prompt_seconds(rates) / (1 + len(each.forks))
+
+    def expected_in(each: Job) -> float:
+        # A reply that is not streamed does not show when it begins.
+        return each.asked + _STEP_SECONDS / 4 + each.prompt_seconds(rates) - now if each.asked else math.inf
+
+    shorter = (each for each in jobs if not each.replying_since and delay(each) < delay(job))
+    allowance = _GIVING_WAY_SHARE * rates.compute(0, len(job.prompt)) - job.gave_way
+    return max(0, min(allowance, max(map(expected_in, shorter), default=0)))
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,14 @@
 """The seam between a worker and whatever computes its tokens."""
 
 from collections.abc import Awaitable, Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol
 
 import msgspec
 
 from kvmesh.errors import BadRequest, EngineRefusal
-from kvmesh.prefix import Name, Tokens
+from kvmesh.prefix import Name, Tokens, digest
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_worker.slot_file.layout import Layout
 
@@ -31,6 +31,12 @@ class Request:
     fields: Mapping[str, msgspec.Raw]
     # What `render` made of it, if that is known already.
     prompt: "Prompt | None" = None
+    # Stands for its tenant and salt.
+    scope: bytes = b""
+
+    @classmethod
+    def of(cls, message: pb.GenerateRequest | pb.RenderRequest) -> "Request":
+        return replace(cls.decode(message.endpoint, message.body), scope=digest(message.tenant, message.salt))
 
     @classmethod
     def decode(cls, endpoint: pb.Endpoint.ValueType, body: bytes) -> "Request":
@@ -114,6 +120,8 @@ class EngineFacts:
     probe: Usage
     probe_bytes: int
     sketch: bytes
+    # How far before a prompt's end it keeps a checkpoint that a save includes and the next turn extends; 0 if none.
+    turn_mark: int = 0
     # Whether others use the engine too: any step may then empty idle slots, and reuse state that is not ours.
     shared: bool = False
     # Whether it moves idle slots to a cache of its own when a step starts, as llama-server does with unified KV.
@@ -180,6 +188,9 @@ class Engine(Protocol):
 
     async def preamble(self, request: Request) -> Tokens:
         """The tokens of a conversation with the same system prompt and tools, and another first message."""
+
+    def forget_prompts(self) -> None:
+        """Drops whatever `render` has kept."""
 
     def check_fits(self, prompt_tokens: int) -> None:
         """Raises the error that `generate` would give for a prompt that is too long."""

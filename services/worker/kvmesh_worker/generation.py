@@ -15,7 +15,7 @@ from kvmesh_worker.decisions import Offer
 from kvmesh_worker.engine import Emit, Prompt, Request, Usage
 from kvmesh_worker.peers import Peers
 from kvmesh_worker.slot_cache import SlotCache
-from kvmesh_worker.slot_run import SlotRun, boundary
+from kvmesh_worker.slot_run import SlotRun, checkpoint
 from kvmesh_worker.slots import OPENING_TOKENS, Held, Job, Slot
 from kvmesh_worker.trail import Trail
 
@@ -157,15 +157,16 @@ class Generation:
         # Nothing is awaited between looking at the other jobs and adding ours, so a common prefix has one leader.
         async with cache.lease(slot, job):
             self.trail.accepted(resident)
-            with self.trail.phase("share"):
-                if detour := await self._from_peers(wanted, resident, stored):
-                    return detour
-            self.trail.job = job
             run = SlotRun(cache, slot, job, self._request, prompt)
-            with self.trail.phase("restore"):
-                if await run.prepare():
-                    fetched = self._stored_before_fetch is not None and job.done > self._stored_before_fetch
-                    self.trail.source = "peer" if fetched else "store"
+            async with cache.archive.expecting(self._engine, slot, cache.meter, namespace, wanted):
+                with self.trail.phase("share"):
+                    if detour := await self._from_peers(wanted, resident, stored):
+                        return detour
+                self.trail.job = job
+                with self.trail.phase("restore"):
+                    if await run.prepare():
+                        fetched = self._stored_before_fetch is not None and job.done > self._stored_before_fetch
+                        self.trail.source = "peer" if fetched else "store"
             if job.done < stored and (rates := cache.meter.rates).worth(resident, stored) <= rates.restoring(stored):
                 self.trail.offered = max(self.trail.offered, stored)
             if job.done != resident:
@@ -190,7 +191,7 @@ class Generation:
         elif rewinds(self._namespace):
             limit = length - 1
         else:
-            limit = boundary(length, facts.header_tokens if self._request.chat else 0)
+            limit = checkpoint(length, facts, self._request)
         return Job(self._namespace, prompt.tokens, limit, reply_seconds=self._reply_seconds())
 
     def _best(self, offers: list[tuple[Offer, T]], resident: int, stored: int) -> tuple[Offer, T] | None:

@@ -75,7 +75,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
     async def Render(self, request: pb.RenderRequest, context: rpc.Context) -> pb.RenderResponse:
         try:
             async with self._running(context) as cache:
-                prompt = await cache.engine.render(Request.decode(request.endpoint, request.body))
+                prompt = await cache.engine.render(Request.of(request))
         except ApiError as error:
             return pb.RenderResponse(refusal=_refusal(error))
         return pb.RenderResponse(rendering=pb.Rendering(tokens=prompt.tokens.packed, media=prompt.media))
@@ -118,7 +118,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             if not (cache := await worker.running()):
                 raise TurnedAway
             self._admit(cache, message)
-            request = Request.decode(message.endpoint, message.body)
+            request = Request.of(message)
             generation = Generation(cache, worker.peers, message, request, outbox.put_body, tell, self._queue_seconds)
             outcome = await worker.misses.watch(cache, generation)
         except TurnedAway as refusal:

@@ -104,6 +104,11 @@ class SlotCache:
             return min((stop for stop in stops if job.done < stop <= job.limit), default=None)
         return decisions.step_end(job.done, job.limit, stops, self.meter.rates)
 
+    async def give_way(self, job: Job) -> None:
+        while seconds := decisions.giving_way(job, self.jobs, self.meter.rates, started := time.monotonic()):
+            await self.changed.wait(seconds)
+            job.gave_way += time.monotonic() - started
+
     async def refresh(self, *, wake: bool = True) -> None:
         """Forgets what idle slots have lost. Raises EngineDown if the engine's run is over."""
         before = [slot.held for slot in self.slots]
@@ -117,6 +122,7 @@ class SlotCache:
 
     def forget(self, doomed: Callable[[Name], bool]) -> None:
         self._parked = deque((held for held in self._parked if not doomed(held.namespace)), self._parked.maxlen)
+        self.engine.forget_prompts()
 
     def computed_here(self, namespace: Name, prompt: Tokens) -> int:
         """How much of the prompt our own requests are known to have computed."""

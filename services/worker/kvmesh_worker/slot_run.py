@@ -9,14 +9,19 @@ from kvmesh.errors import ApiError
 from kvmesh.prefix import Tokens, rewinds
 from kvmesh.tasks import uninterrupted
 from kvmesh_worker import decisions
-from kvmesh_worker.engine import Emit, EngineDown, Prompt, Request, Usage
+from kvmesh_worker.engine import Emit, EngineDown, EngineFacts, Prompt, Request, Usage
 from kvmesh_worker.slot_cache import SlotCache
 from kvmesh_worker.slots import BOUNDARY_MARGIN, OPENING_TOKENS, Held, Job, Slot
 
 
-def boundary(prompt_end: int, header: int) -> int:
+def _boundary(prompt_end: int, facts: EngineFacts, request: Request) -> int:
     """Clients replay a reply differently from how it was generated, so the next turn repeats only this much."""
-    return max(0, prompt_end - header - BOUNDARY_MARGIN)
+    return max(0, prompt_end - (facts.header_tokens if request.chat else 0) - BOUNDARY_MARGIN)
+
+
+def checkpoint(prompt_end: int, facts: EngineFacts, request: Request) -> int:
+    """Where a turn's state is kept, if it cannot be cut."""
+    return max(0, prompt_end - facts.turn_mark) if facts.turn_mark else _boundary(prompt_end, facts, request)
 
 
 class SlotRun:
@@ -64,9 +69,11 @@ class SlotRun:
         cache, slot, job = self._cache, self._slot, self._job
         anchors, media = await self._anchors(fork), self._prompt.media
         # Beyond the limit there is an image, or state that cannot be taken back.
-        stops = [*anchors, job.limit] if warm or media or not rewinds(self._namespace) else []
+        unmarked = not (rewinds(self._namespace) or self._engine.facts.turn_mark)
+        stops = [*anchors, job.limit] if warm or media or unmarked else anchors
         while end := cache.step_end(job, stops + [len(fork.tokens) for fork in job.forks]):
             job.step_end, job.pauses = end, True
+            await cache.give_way(job)
             await uninterrupted(self._step(job.prompt[:end]))
             # A later save reaches back to here if the engine keeps checkpoints of its own and saves them too.
             last_chance = end == job.limit and (media or not self._engine.facts.saves_marks)
@@ -128,6 +135,7 @@ class SlotRun:
             if first:
                 self._cache.changed.notify()
 
+        job.asked = time.monotonic()
         try:
             usage = await self._engine.generate(slot.id, self._request, reply, reuse=reuse, earlier=self._earlier)
         except ApiError as error:
@@ -170,17 +178,17 @@ class SlotRun:
         tokens = prompt.tokens if prompt else before.tokens[: usage.reused]
         # An engine that has media, for which our tokens are placeholders, or that matches text counts differently.
         prompt_end = len(tokens) if prompt and (prompt.media or facts.matches_text) else usage.reused + usage.computed
-        turn_boundary = boundary(prompt_end, facts.header_tokens if self._request.chat else 0)
+        mark = max(checkpoint(prompt_end, facts, self._request), min(self._job.done, prompt_end - 1))
         return Held(
             self._namespace,
             tokens,
             # The last token that was generated is not in the slot.
             unknown=max(0, prompt_end + max(0, usage.generated - 1) - len(tokens)),
             prompt_end=prompt_end,
-            boundary=turn_boundary,
+            boundary=_boundary(prompt_end, facts, self._request),
             saved=min(before.saved, usage.reused),
             storable=bool(self._job.prompt) and not prompt.media if prompt else before.storable,
-            mark=max(turn_boundary, min(self._job.done, prompt_end - 1)) if facts.sets_marks else 0,
+            mark=mark if facts.sets_marks else 0,
             floor=min(before.floor, usage.reused),
         )
 

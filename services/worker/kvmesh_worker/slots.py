@@ -103,7 +103,11 @@ class Job:
     pauses: bool = False
     forks: list[Fork] = field(default_factory=list)
     started: float = field(default_factory=time.monotonic)
+    # When the engine was asked for the reply, and when that began.
+    asked: float | None = None
     replying_since: float | None = None
+    # Seconds for which it has held its steps back.
+    gave_way: float = 0
 
     def coming(self, namespace: Name, wanted: Tokens) -> int:
         """How much of another prompt the slot can be saved with, later in this job."""

@@ -29,6 +29,14 @@ class Saved:
         shared = self.tokens.shared_with(tokens)
         return max((stop for stop in self.stops if stop <= shared), default=0) if self.stops else shared
 
+    def supersedes(self, old: "Saved") -> bool:
+        """Whether this is a later turn of that one's conversation."""
+        usable = old.usable(self.tokens)
+        if old.stops:
+            # One without a reply was saved for prompts to fork from.
+            return usable > 0 and self.prompt_end > old.prompt_end < len(old.tokens)
+        return usable == len(old.tokens) or self.prompt_end > old.prompt_end <= usable
+
 
 @dataclass(eq=False)
 class StagedFile:
@@ -83,9 +91,9 @@ class Staging:
         return [(file, length) for file, length in found if length]
 
     def mark_saved(self, file: StagedFile, saved: Saved) -> None:
-        for earlier, shared in self.holding(saved.namespace, saved.tokens) if not saved.stops else ():
-            old = earlier.saved
-            if old and (shared == len(old.tokens) or saved.prompt_end > old.prompt_end <= shared):
+        for earlier, _ in self.holding(saved.namespace, saved.tokens):
+            # Until it is cut, a file's checkpoints are nowhere else.
+            if earlier.saved and saved.supersedes(earlier.saved) and not (saved.stops and earlier.users):
                 earlier.saved = None
         file.saved, file.size = saved, file.path.stat().st_size
 

@@ -333,18 +333,25 @@ class RenderRequest(_message.Message):
 
     ENDPOINT_FIELD_NUMBER: _builtins.int
     BODY_FIELD_NUMBER: _builtins.int
+    TENANT_FIELD_NUMBER: _builtins.int
+    SALT_FIELD_NUMBER: _builtins.int
     endpoint: Global___Endpoint.ValueType
     body: _builtins.bytes
     """JSON."""
+    tenant: _builtins.bytes
+    """As in GenerateRequest."""
+    salt: _builtins.bytes
     def __init__(
         self,
         *,
         endpoint: Global___Endpoint.ValueType = ...,
         body: _builtins.bytes = ...,
+        tenant: _builtins.bytes = ...,
+        salt: _builtins.bytes = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "endpoint", b"endpoint"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["body", b"body", "endpoint", b"endpoint", "salt", b"salt", "tenant", b"tenant"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import grpc
 
-from kvmesh import rpc, traces
+from kvmesh import traces
 from kvmesh.errors import NotFound, Unavailable
 from kvmesh.tasks import Background, race
 from kvmesh.v1 import records_pb2 as pb
@@ -153,14 +153,13 @@ class Book:
             if not (added or amended):
                 return
             request = pb.WriteRecordsRequest(added=added, amended=amended)
-            await _answer(self._records.WriteRecords(request, metadata=self._metadata(), timeout=_INDEXER_SECONDS))
+            await _answer(
+                self._records.WriteRecords(request, metadata=self._fleet.metadata(), timeout=_INDEXER_SECONDS)
+            )
             for queue, sent in ((self._added, added), (self._amended, amended)):
                 keys = {kept.key for kept in sent}
                 while queue and queue[0].key in keys:
                     queue.popleft()
-
-    def _metadata(self) -> tuple[tuple[str, str], ...]:
-        return rpc.call_metadata(self._fleet.trust)
 
     def _start_explaining(self) -> None:
         if self._unexplained:
@@ -186,7 +185,7 @@ class Book:
             if (link := self._fleet.links.get(worker)) and link.connected:
                 with suppress(grpc.aio.AioRpcError):
                     request = ExplainRequest(keys=keys[worker])
-                    call = link.stub.Explain(request, metadata=self._metadata(), timeout=_EXPLAIN_SECONDS)
+                    call = link.stub.Explain(request, metadata=self._fleet.metadata(), timeout=_EXPLAIN_SECONDS)
                     return (await call).explanations
             return ()
 
@@ -200,7 +199,7 @@ class Book:
         """Only the records of the tenant `reader` come with the text that differed."""
         await self._catch_up()
         request = pb.ReadRecordsRequest(filter=wanted, limit=limit)
-        call = self._records.ReadRecords(request, metadata=self._metadata(), timeout=_INDEXER_SECONDS)
+        call = self._records.ReadRecords(request, metadata=self._fleet.metadata(), timeout=_INDEXER_SECONDS)
         records = (await _answer(call)).records
         lacking = [kept for kept in records if kept.unexplained or (kept.tenant == reader and kept.record.miss.cause)]
         explanations = await self._explain(lacking)
@@ -216,12 +215,14 @@ class Book:
 
     async def totals(self) -> pb.Totals:
         await self._catch_up()
-        call = self._records.ReadTotals(pb.ReadTotalsRequest(), metadata=self._metadata(), timeout=_INDEXER_SECONDS)
+        call = self._records.ReadTotals(
+            pb.ReadTotalsRequest(), metadata=self._fleet.metadata(), timeout=_INDEXER_SECONDS
+        )
         return await _answer(call)
 
     async def drop(self, *, tenant: bytes | None = None, model: str | None = None) -> int:
         """Deletes the fleet's records that match, and returns how many there were."""
         await self._catch_up()
         wanted = pb.RecordFilter(tenant=tenant, model=model)
-        call = self._records.DropRecords(wanted, metadata=self._metadata(), timeout=_INDEXER_SECONDS)
+        call = self._records.DropRecords(wanted, metadata=self._fleet.metadata(), timeout=_INDEXER_SECONDS)
         return (await _answer(call)).dropped

@@ -167,6 +167,7 @@ async def examine(api: RemoteApi, archive: Archive, known: identity.FileFacts) -
         probe=probe.usage,
         probe_bytes=probe.file_bytes,
         sketch=probe.sketch,
+        turn_mark=probe.turn_mark,
         shared=True,
         clears_idle=props["total_slots"] > 1 and all(section.streams == 1 for section in sections),
         swappable=target.front != Front.DIRECT,

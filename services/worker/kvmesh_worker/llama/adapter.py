@@ -17,6 +17,7 @@ from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_worker.engine import Emit, EngineDown, EngineFacts, Prompt, Request, StateRefused, Usage, check_fits
 from kvmesh_worker.llama import replies
 from kvmesh_worker.llama.api import Api
+from kvmesh_worker.llama.passages import Passages
 from kvmesh_worker.llama.probe import has_room
 from kvmesh_worker.llama.vocabulary import Vocabulary
 
@@ -47,6 +48,7 @@ class LlamaServer:
     # If the engine has adapters: the slots whose last request ran with the default ones.
     default_adapters: set[int] | None = None
     _vocabulary: Vocabulary = field(default_factory=Vocabulary, init=False)
+    _passages: Passages = field(default_factory=Passages, init=False)
 
     @property
     def statistics(self) -> bytes:
@@ -73,8 +75,10 @@ class LlamaServer:
             if content and not 0 <= min(content) <= max(content) < 1 << 31:
                 raise BadRequest("`prompt` has a token id that is out of range", param="prompt")
             return Prompt(Tokens.of(content))
-        if not (request.chat and self.media_marker in content):
+        if not isinstance(content, str):
             return Prompt(await self.api.tokenize(content))
+        if not (request.chat and self.media_marker in content):
+            return Prompt(await self._passages.tokenize(self.api, content, request.scope))
         # The engine tokenizes the text around each image separately.
         before, _, after = content.replace(self.media_marker, "\0").partition("\0")
         parts = await self.api.tokenize(before), _first_medium(request), await self.api.tokenize(after)
@@ -91,8 +95,11 @@ class LlamaServer:
         if opening or request.flag("tools"):
             with suppress(ApiError):
                 body = {**request.fields, "messages": [*opening, {"role": "user", "content": "\N{SNOWMAN}"}]}
-                return await self.api.tokenize(await self.api.apply_template(body))
+                return await self._passages.tokenize(self.api, await self.api.apply_template(body), request.scope)
         return Tokens()
+
+    def forget_prompts(self) -> None:
+        self._passages.forget()
 
     def check_fits(self, prompt_tokens: int) -> None:
         check_fits(prompt_tokens, self.facts.context)

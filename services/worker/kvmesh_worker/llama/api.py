@@ -16,6 +16,12 @@ from kvmesh_worker.engine import EngineDown, StateRefused, Usage
 from kvmesh_worker.llama import replies
 from kvmesh_worker.llama.transport import Transport
 
+# Two turns, from which a chat template's habits are learnt.
+SAMPLE_CHAT = [
+    {"role": "user", "content": "Hello"},
+    {"role": "assistant", "content": "Welcome."},
+    {"role": "user", "content": "Thank you"},
+]
 # By then the engine has tokenized a request and given it to its slot.
 _ADMISSION_SECONDS = 0.5
 _JSON = {"content-type": "application/json"}

@@ -12,7 +12,8 @@ from kvmesh.errors import ApiError
 from kvmesh.prefix import Tokens
 from kvmesh.tasks import in_thread
 from kvmesh_worker.engine import StateRefused, Usage
-from kvmesh_worker.llama.api import Api
+from kvmesh_worker.llama.api import SAMPLE_CHAT, Api
+from kvmesh_worker.llama.replies import Json
 from kvmesh_worker.slot_file import parse, sketch
 from kvmesh_worker.slot_file.layout import Layout, UnknownLayout
 from kvmesh_worker.staging import Staging
@@ -38,11 +39,21 @@ class Probe:
     version: int = 0
     layout: Layout | None = None
     file_bytes: int = 0
-    # Whether the file had checkpoints of the engine's own that we can read.
-    has_marks: bool = False
+    # How far before the prompt's end the file had a checkpoint of the engine's own; 0 if we can read none.
+    last_mark: int = 0
+    # The tokens at the end of a chat's prompt that its next turn does not repeat.
+    dropped_tokens: int = 0
     sketch: bytes = b""
     # A folder that was all but full when the save failed.
     full_folder: Path | None = None
+
+    @property
+    def has_marks(self) -> bool:
+        return self.last_mark > 0
+
+    @property
+    def turn_mark(self) -> int:
+        return self.last_mark if self.dropped_tokens <= self.last_mark else 0
 
 
 async def probe_tokens(api: Api) -> Tokens:
@@ -76,7 +87,8 @@ async def run_probe(api: Api, staging: Staging, slot: int = 0) -> Probe:
         async with staging.blank(_FILE_BYTES, recycle=False) as staged:
             folder = staged.path.resolve().parent
             await api.save(slot, staged.path)
-            return await in_thread(examine, staged.path, tokens, probe)
+            probe = await in_thread(examine, staged.path, tokens, probe)
+        return replace(probe, dropped_tokens=await _dropped_tokens(api)) if probe.has_marks else probe
     except (StateRefused, UnknownLayout, OSError) as error:
         log.warning("this engine is served without the chunk store", reason=str(error))
         return replace(probe, full_folder=folder if folder and not has_room(folder) else None)
@@ -97,16 +109,31 @@ def examine(path: Path, tokens: Tokens, probe: Probe) -> Probe:
         except UnknownLayout as error:
             log.info("this engine's state is stored in whole files", reason=str(error))
             return probe
-        return replace(
-            probe, layout=parsed.layout, has_marks=len(parsed.states) > 1, sketch=sketch.sketch(file.fileno(), parsed)
-        )
+        last_mark = len(tokens) - parsed.states[-2].position if len(parsed.states) > 1 else 0
+        return replace(probe, layout=parsed.layout, last_mark=last_mark, sketch=sketch.sketch(file.fileno(), parsed))
+
+
+async def _beyond(api: Api, chat: Json, other: Json) -> int:
+    """The tokens of one chat's prompt after the last that it has in common with the other's."""
+    first, second = [await api.tokenize(await api.apply_template(body)) for body in (chat, other)]
+    return len(first) - first.shared_with(second)
 
 
 async def _header_tokens(api: Api) -> int:
     """The tokens that the chat template adds to ask for a reply."""
     with suppress(ApiError):
-        body = {"messages": [{"role": "user", "content": "Hello"}]}
-        texts = [await api.apply_template({**body, "add_generation_prompt": ask}) for ask in (True, False)]
-        asking, plain = [await api.tokenize(text) for text in texts]
-        return len(asking) - asking.shared_with(plain)
+        body = {"messages": SAMPLE_CHAT[:1]}
+        return await _beyond(api, {**body, "add_generation_prompt": True}, {**body, "add_generation_prompt": False})
     return 0
+
+
+async def _dropped_tokens(api: Api) -> int:
+    """Templates open a reply's reasoning, or write an empty one, and leave that out of the history."""
+    dropped = []
+    try:
+        for thinking in (True, False):
+            body = {"chat_template_kwargs": {"enable_thinking": thinking}}
+            dropped.append(await _beyond(api, {**body, "messages": SAMPLE_CHAT[:1]}, {**body, "messages": SAMPLE_CHAT}))
+    except ApiError:
+        return TOKENS
+    return max(dropped)

@@ -107,4 +107,5 @@ def _facts(launch: flags.Launch, pid: int, props: Json, probe: Probe, hashes: li
         probe=probe.usage,
         probe_bytes=probe.file_bytes,
         sketch=probe.sketch,
+        turn_mark=probe.turn_mark,
     )

@@ -59,6 +59,9 @@ class PipeEngine:
         """Only state that is stored in checkpoints needs one."""
         return Tokens()
 
+    def forget_prompts(self) -> None:
+        """Rendering keeps nothing."""
+
     def check_fits(self, prompt_tokens: int) -> None:
         check_fits(prompt_tokens, self.facts.context)
 

@@ -3,6 +3,7 @@
 The tree is only touched on the event loop, and files only in threads.
 """
 
+import asyncio
 import os
 import shutil
 import time
@@ -14,7 +15,7 @@ from pathlib import Path
 import structlog
 
 from kvmesh.prefix import Name, Tokens
-from kvmesh.tasks import Notifier, in_thread
+from kvmesh.tasks import Notifier, in_thread, uninterrupted
 from kvmesh_worker.slot_file.frame import Frame
 from kvmesh_worker.slot_file.layout import Layout, SlotFile
 from kvmesh_worker.store import files, splice
@@ -25,6 +26,8 @@ log = structlog.get_logger()
 
 # Of the free disk, for all the stores on a machine, unless a quota is given.
 DISK_SHARE = 0.25
+# Reading and checking run side by side, but a file takes one write at a time.
+_MOST_THREADS, _BYTES_A_THREAD = 4, 8 << 20
 
 
 class ChunkStore:
@@ -178,9 +181,16 @@ class ChunkStore:
 
     async def assemble(self, match: Match, layout: Layout, frame: Frame, target: Path) -> None:
         """Raises DamagedChunk after dropping that chunk, so that a new match is shorter."""
+        assembly = splice.Assembly(self.folder, match, layout, frame, target)
+        count = min(_MOST_THREADS, os.cpu_count() or 1, 1 + frame.size // _BYTES_A_THREAD)
+        threads = asyncio.gather(*(asyncio.to_thread(assembly.run) for _ in range(count)), return_exceptions=True)
         try:
-            await in_thread(splice.assemble, self.folder, match, layout, frame, target)
-        except DamagedChunk as damage:
-            await self.drop(damage)
-            raise
+            await asyncio.shield(threads)
+        finally:
+            assembly.stop()
+            errors = await uninterrupted(threads)
+        for error in filter(None, errors):
+            if isinstance(error, DamagedChunk):
+                await self.drop(error)
+            raise error
         self.touch(match)
