@@ -4,13 +4,16 @@ from functools import partial
 from importlib.resources import files
 from typing import Any
 
+import structlog
 from redis.asyncio import Redis, RedisCluster
 
-from kvmesh import rpc
+from kvmesh import rpc, traces
 from kvmesh.v1 import records_pb2 as pb
 from kvmesh.v1 import records_pb2_grpc
 from kvmesh_indexer.faults import answer
 from kvmesh_indexer.index import fleet_tag
+
+log = structlog.get_logger()
 
 MOST_RECORDS = 1000
 
@@ -36,6 +39,9 @@ class RecordsService(records_pb2_grpc.RecordsServicer):
         for kept in request.amended:
             arguments += kept.key, kept.SerializeToString()
         await answer(context, self._write(self._keys, arguments))
+        for kept in request.added:
+            traces.adopt(kept.traceparent)
+            log.info("recorded", request_id=kept.record.id)
         return pb.WriteRecordsResponse()
 
     async def _read(self, wanted: pb.RecordFilter, limit: int = 0) -> list[pb.KeptRecord]:

@@ -15,7 +15,7 @@ from kvmesh.prefix import Tokens
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh.v1.indexer_pb2 import Holdings
 from kvmesh_router import placement
-from kvmesh_router.fleet import Fleet, Link, Sent
+from kvmesh_router.fleet import Fleet, Link, Ran, Sent
 from kvmesh_router.records.visit import Progress
 from kvmesh_router.task import Task
 
@@ -29,6 +29,7 @@ MOST_FAILURES = 4
 # After that many Busy answers a request queues wherever it is sent.
 _MOST_BUSY = 3
 _RESIDENT = "It had the previous turn in a slot."
+_HOME = "It ran the previous turn, and was idle."
 _ONLY = "It was the only worker that could take the request."
 _EMPTIEST = "Its engine held the fewest conversations."
 _MOVED = "Its slot came free while the request queued elsewhere."
@@ -60,6 +61,7 @@ class Dispatch:
         self._answering = False
         # A worker with a free slot, for which the request has left a queue.
         self._moving_to: Link | None = None
+        self._previous = fleet.last_turns.pop(task.transcript.predecessor(), None) if task.transcript else None
 
     async def run(self) -> tuple[str, pb.Outcome]:
         """Returns the worker's id and its account. Raises ApiError."""
@@ -71,6 +73,7 @@ class Dispatch:
                 message = pb.GenerateRequest(
                     endpoint=task.endpoint, body=task.body, tenant=scope.tenant, salt=scope.salt, warm=task.warm
                 )
+                message.previous_tokens = self._previous.tokens if self._previous else 0
                 resident, sent = self._resident(candidates, message), Sent(scope)
                 if resident or len(candidates) == 1:
                     link = resident or link
@@ -79,12 +82,16 @@ class Dispatch:
                     # The conversation will stay there. Chance spreads the evictions once all are full.
                     link = min(candidates, key=lambda link: (link.conversations, -link.free_slots, random.random()))
                     self._progress.placement = _EMPTIEST
+                elif home := self._idle_home(candidates):
+                    link, message.max_wait_seconds, self._progress.placement = home, 0, _HOME
                 else:
                     await self._locate(link)
                     if not (candidates := [link for link in candidates if link.usable]):
                         continue
                     link, sent = self._place(candidates, message)
                 if outcome := await self._generate(link, message, sent):
+                    if task.transcript:
+                        self._fleet.last_turns[task.transcript.turn] = Ran(link.id, outcome.prompt_tokens)
                     return link.id, outcome
             except grpc.aio.AioRpcError as error:
                 log.warning("a worker failed", worker=link.id, reason=error.details(), answering=self._answering)
@@ -111,11 +118,21 @@ class Dispatch:
         link, slot = slots[lengths.index(max(lengths))]
         if len(candidates) > 1 and not link.keeps_conversations:
             unhindered = link.status.backlog_seconds <= slot.tokens * link.status.rates.restore
-            if self._busy or self._moving_to or slot.busy or link.free_slots < 1 or not unhindered:
+            if slot.busy or link.free_slots < 1 or not (unhindered and self._may_stay(link, candidates)):
                 return None
             message.max_wait_seconds = 0
         message.previous_turn = slot.turn
         return link
+
+    def _idle_home(self, candidates: list[Link]) -> Link | None:
+        """The worker that ran the previous turn, if it has nothing to do. It can fetch whatever it has lost since."""
+        home = self._fleet.links.get(self._previous.worker) if self._previous else None
+        idle = home and home in candidates and home.status.storage and home.free_slots == home.at_once
+        return home if home and idle and self._may_stay(home, candidates) else None
+
+    def _may_stay(self, home: Link, candidates: list[Link]) -> bool:
+        """Whether a turn can go where its conversation is, without being rendered and placed."""
+        return not (self._busy or self._moving_to or any(link.outdoes(home) for link in candidates))
 
     async def _locate(self, renderer: Link) -> None:
         if not self._task.renderable:

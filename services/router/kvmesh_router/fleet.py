@@ -4,9 +4,11 @@ import asyncio
 import time
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import grpc
 import structlog
+from cachetools import LRUCache
 
 from kvmesh import rpc
 from kvmesh.cost import Rates
@@ -28,6 +30,9 @@ _RESTART_SECONDS = 30
 # And for this long they are not given to the only model that is left.
 _MODEL_MEMORY_SECONDS = 600
 _MOST_DEPARTED = 100
+_MOST_TURNS = 10_000
+# Like engines under unlike loads differ by less.
+_CLEARLY_FASTER = 3
 
 
 @dataclass(eq=False)
@@ -41,6 +46,13 @@ class Sent:
     answers_at: float = 0
     # Whether the worker's status includes it yet.
     counted: bool = False
+
+
+class Ran(NamedTuple):
+    """Where a turn ran, and the length of its prompt."""
+
+    worker: str
+    tokens: int
 
 
 class Link:
@@ -82,6 +94,12 @@ class Link:
         idle = self.at_once - sum(slot.busy for slot in self.status.slots)
         return idle - self.status.queued - sum(not sent.counted for sent in self.sent)
 
+    def outdoes(self, other: "Link") -> bool:
+        """Whether a conversation may be better off here, although the other holds it."""
+        ours, theirs = self.status, other.status
+        faster = _CLEARLY_FASTER * sum(ours.rates.prefill[:1]) < sum(theirs.rates.prefill[:1])
+        return faster or ours.context > theirs.context
+
     def avoid(self) -> None:
         self.avoid_until = time.monotonic() + 0.5
 
@@ -120,6 +138,8 @@ class Fleet:
         self.links: dict[str, Link] = {}
         # The addresses of the workers that have left `links`, by id, the latest last.
         self.departed: dict[str, str] = {}
+        # The turns that this router has relayed and that no other has followed yet.
+        self.last_turns = LRUCache[bytes, Ran](_MOST_TURNS)
         self.changed = Notifier()
         self.trust = trust
         self._indexer = IndexerStub(indexer)

@@ -52,6 +52,10 @@ class Transcript:
     def turn(self) -> bytes:
         return self._turn(len(self.text))
 
+    def predecessor(self) -> bytes:
+        """The turn that was answered by this one's last reply, if little has been added since."""
+        return turn if self.previous_end and self.follows(turn := self._turn(self.previous_end)) else b""
+
     def follows(self, turn: bytes, *, any_length: bool = False) -> int:
         """The length of that turn if this one repeats or directly continues it, else 0."""
         length, size = int.from_bytes(turn[:4], "little"), len(self.text)

@@ -19,7 +19,9 @@ _LONGEST_PAUSE = 0.25
 _GIVING_WAY_SHARE = 0.5
 # Many prompts are never followed by a second turn.
 _SECOND_TURN_CHANCE = 0.5
-# What a save costs beside the engine's own time, which is all that the rates measure.
+# That a peer has the new part of a conversation's next turn.
+_NEWS_CHANCE = 0.02
+# What a call to the engine or to another service costs, which the rates leave out.
 _CALL_SECONDS = 0.002
 
 
@@ -104,6 +106,14 @@ class Offer:
     peer: str = ""
     # Where the peer has seen the tokens part from another prompt.
     fork: int = 0
+
+
+def asks_peers(have: int, length: int, previous_turn: int, rates: Rates) -> bool:
+    """Whether to ask the fleet about a prompt, whose previous turn had that many tokens if it is known.
+
+    Beyond that turn a peer seldom has anything, so the question must cost little beside what it could save.
+    """
+    return not 0 < previous_turn <= have + OPENING_TOKENS or _NEWS_CHANCE * rates.compute(have, length) > _CALL_SECONDS
 
 
 def gain(offer: Offer, resident: int, stored: int, rates: Rates) -> float:

@@ -223,6 +223,8 @@ class Generation:
         if not self._peers:
             return None
         meter, have = self._cache.meter, max(resident, stored)
+        if not decisions.asks_peers(have, len(wanted), self._message.previous_tokens, meter.rates):
+            return None
         # A router renders a request only when it has workers to choose from.
         expected = self._message.HasField("rendering")
         offers = await self._peers.offers(self._namespace, wanted, have, meter.rates, self._tried, expected=expected)

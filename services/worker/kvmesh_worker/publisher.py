@@ -1,7 +1,6 @@
 """Keeps the worker's lease, and the index's picture of its chunks, up to date."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from itertools import islice
@@ -9,8 +8,7 @@ from itertools import islice
 import grpc
 import structlog
 
-from kvmesh import rpc, traces
-from kvmesh.logs import current_request_id
+from kvmesh import rpc
 from kvmesh.prefix import Name
 from kvmesh.tasks import Notifier
 from kvmesh.trust import Trust
@@ -24,6 +22,8 @@ _LEASE_MS = 10_000
 _HEARTBEAT_SECONDS = 1
 # Changes gather for this long, which also keeps the work away from a request's first token.
 _GATHER_SECONDS = 0.05
+# A worker without peers is not looked up.
+_ALONE_SECONDS = 0.5
 _BATCH_NAMES = 20_000
 
 InSlots = Callable[[], tuple[set[Name], set[Name]]]
@@ -49,13 +49,7 @@ class Publisher:
         self._resident: set[Name] = set()
         self._computing: set[Name] = set()
         self._in_step = False
-        # The id and the trace of each request that the next publications serve.
-        self._requests: deque[tuple[str, str]] = deque(maxlen=64)
         self._publishing = asyncio.Lock()
-
-    def note_request(self) -> None:
-        """The next publication is on behalf of the current request."""
-        self._requests.append((current_request_id(), traces.traceparent()))
 
     async def publish(self, *, lookup: bytes = b"", everything: bool = False) -> pb.PublishResponse:
         """Sends what has changed, or everything if the index has lost track. Raises AioRpcError."""
@@ -99,11 +93,8 @@ class Publisher:
         failures = 0
         while True:
             seen = changed.changes
-            request_id, traceparent = self._requests.popleft() if self._requests else ("", "")
-            traces.adopt(traceparent)
             try:
-                with structlog.contextvars.bound_contextvars(request_id=request_id):
-                    await self.publish()
+                await self.publish()
             except grpc.aio.AioRpcError as error:
                 self.reachable, failures = False, failures + 1
                 # Not at once: at a common start the indexer is often a moment behind.
@@ -112,9 +103,8 @@ class Publisher:
                 await asyncio.sleep(0.25)
                 continue
             self.reachable, failures = True, 0
-            if not self._requests:
-                await changed.wait(_HEARTBEAT_SECONDS, since=seen)
-                await asyncio.sleep(_GATHER_SECONDS)
+            await changed.wait(_HEARTBEAT_SECONDS, since=seen)
+            await asyncio.sleep(_GATHER_SECONDS if self.peers else _ALONE_SECONDS)
 
     async def withdraw(self) -> None:
         with suppress(grpc.aio.AioRpcError):

@@ -138,7 +138,6 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         else:
             tell(pb.GenerateEvent(outcome=outcome))
             worker.tally.count("served", outcome)
-            worker.publisher.note_request()
             log.info(
                 "served",
                 worker=worker.member.id,

@@ -15,6 +15,8 @@ from kvmesh.prefix import Name, Tokens
 from kvmesh.tasks import in_thread
 
 _SPARE_STEP = 8 << 20
+# Every request is compared with each of them.
+_MOST_HOT = 32
 
 
 @dataclass(frozen=True)
@@ -115,7 +117,8 @@ class Staging:
             file.users -= 1
             spares = sorted(self._spares(), key=lambda spare: spare.size)
             on_disk = [idle for idle in self._files if not (idle.users or idle.in_memory)]
-            await self._delete(on_disk + spares[:-1])
+            hot = [idle for idle in self._files if idle.in_memory and idle.saved and not idle.users]
+            await self._delete(on_disk + spares[:-1] + hot[:-_MOST_HOT])
 
     @asynccontextmanager
     async def blank(self, size: int, *, recycle: bool) -> AsyncIterator[StagedFile]:

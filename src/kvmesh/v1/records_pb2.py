@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvmesh/v1/records.proto\x12\tkvmesh.v1\"\xd3\x01\n\x04Miss\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x12\n\x05\x63\x61use\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x0e\n\x06remedy\x18\x04 \x01(\t\x12\x0e\n\x06tokens\x18\x05 \x01(\r\x12\x0f\n\x07seconds\x18\x06 \x01(\x01\x12\x12\n\x05where\x18\x07 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x06\x62\x65\x66ore\x18\x08 \x01(\tH\x02\x88\x01\x01\x12\x12\n\x05\x61\x66ter\x18\t \x01(\tH\x03\x88\x01\x01\x42\x08\n\x06_causeB\x08\n\x06_whereB\t\n\x07_beforeB\x08\n\x06_after\"\xf3\x03\n\rRequestRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04time\x18\x02 \x01(\x01\x12\r\n\x05route\x18\x03 \x01(\t\x12\x12\n\x05model\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x0e\n\x06status\x18\x05 \x01(\r\x12\x13\n\x06worker\x18\x06 \x01(\tH\x01\x88\x01\x01\x12\x16\n\tplacement\x18\x07 \x01(\tH\x02\x88\x01\x01\x12\x15\n\rprompt_tokens\x18\x08 \x01(\r\x12\x15\n\rreused_tokens\x18\t \x01(\r\x12\x18\n\x10generated_tokens\x18\n \x01(\r\x12\x0e\n\x06source\x18\x0b \x01(\t\x12 \n\x13\x66irst_token_seconds\x18\x0c \x01(\x01H\x03\x88\x01\x01\x12\x15\n\rtotal_seconds\x18\r \x01(\x01\x12\x15\n\rsaved_seconds\x18\x0e \x01(\x01\x12\x36\n\x07seconds\x18\x0f \x03(\x0b\x32%.kvmesh.v1.RequestRecord.SecondsEntry\x12\x1d\n\x04miss\x18\x10 \x01(\x0b\x32\x0f.kvmesh.v1.Miss\x1a.\n\x0cSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_modelB\t\n\x07_workerB\x0c\n\n_placementB\x16\n\x14_first_token_seconds\"h\n\nKeptRecord\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0e\n\x06tenant\x18\x02 \x01(\x0c\x12(\n\x06record\x18\x03 \x01(\x0b\x32\x18.kvmesh.v1.RequestRecord\x12\x13\n\x0bunexplained\x18\x04 \x01(\x08\"c\n\x13WriteRecordsRequest\x12$\n\x05\x61\x64\x64\x65\x64\x18\x01 \x03(\x0b\x32\x15.kvmesh.v1.KeptRecord\x12&\n\x07\x61mended\x18\x02 \x03(\x0b\x32\x15.kvmesh.v1.KeptRecord\"\x16\n\x14WriteRecordsResponse\"d\n\x0cRecordFilter\x12\x13\n\x06tenant\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x12\x12\n\x05model\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x0f\n\x02id\x18\x03 \x01(\tH\x02\x88\x01\x01\x42\t\n\x07_tenantB\x08\n\x06_modelB\x05\n\x03_id\"L\n\x12ReadRecordsRequest\x12\'\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x17.kvmesh.v1.RecordFilter\x12\r\n\x05limit\x18\x02 \x01(\r\"=\n\x13ReadRecordsResponse\x12&\n\x07records\x18\x01 \x03(\x0b\x32\x15.kvmesh.v1.KeptRecord\"\x13\n\x11ReadTotalsRequest\"y\n\x06Totals\x12\x10\n\x08requests\x18\x01 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x04\x12\x15\n\rreused_tokens\x18\x03 \x01(\x04\x12\x18\n\x10generated_tokens\x18\x04 \x01(\x04\x12\x15\n\rsaved_seconds\x18\x05 \x01(\x01\"&\n\x13\x44ropRecordsResponse\x12\x0f\n\x07\x64ropped\x18\x01 \x01(\r2\xaf\x02\n\x07Records\x12O\n\x0cWriteRecords\x12\x1e.kvmesh.v1.WriteRecordsRequest\x1a\x1f.kvmesh.v1.WriteRecordsResponse\x12L\n\x0bReadRecords\x12\x1d.kvmesh.v1.ReadRecordsRequest\x1a\x1e.kvmesh.v1.ReadRecordsResponse\x12=\n\nReadTotals\x12\x1c.kvmesh.v1.ReadTotalsRequest\x1a\x11.kvmesh.v1.Totals\x12\x46\n\x0b\x44ropRecords\x12\x17.kvmesh.v1.RecordFilter\x1a\x1e.kvmesh.v1.DropRecordsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvmesh/v1/records.proto\x12\tkvmesh.v1\"\xd3\x01\n\x04Miss\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x12\n\x05\x63\x61use\x18\x03 \x01(\tH\x00\x88\x01\x01\x12\x0e\n\x06remedy\x18\x04 \x01(\t\x12\x0e\n\x06tokens\x18\x05 \x01(\r\x12\x0f\n\x07seconds\x18\x06 \x01(\x01\x12\x12\n\x05where\x18\x07 \x01(\tH\x01\x88\x01\x01\x12\x13\n\x06\x62\x65\x66ore\x18\x08 \x01(\tH\x02\x88\x01\x01\x12\x12\n\x05\x61\x66ter\x18\t \x01(\tH\x03\x88\x01\x01\x42\x08\n\x06_causeB\x08\n\x06_whereB\t\n\x07_beforeB\x08\n\x06_after\"\xf3\x03\n\rRequestRecord\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04time\x18\x02 \x01(\x01\x12\r\n\x05route\x18\x03 \x01(\t\x12\x12\n\x05model\x18\x04 \x01(\tH\x00\x88\x01\x01\x12\x0e\n\x06status\x18\x05 \x01(\r\x12\x13\n\x06worker\x18\x06 \x01(\tH\x01\x88\x01\x01\x12\x16\n\tplacement\x18\x07 \x01(\tH\x02\x88\x01\x01\x12\x15\n\rprompt_tokens\x18\x08 \x01(\r\x12\x15\n\rreused_tokens\x18\t \x01(\r\x12\x18\n\x10generated_tokens\x18\n \x01(\r\x12\x0e\n\x06source\x18\x0b \x01(\t\x12 \n\x13\x66irst_token_seconds\x18\x0c \x01(\x01H\x03\x88\x01\x01\x12\x15\n\rtotal_seconds\x18\r \x01(\x01\x12\x15\n\rsaved_seconds\x18\x0e \x01(\x01\x12\x36\n\x07seconds\x18\x0f \x03(\x0b\x32%.kvmesh.v1.RequestRecord.SecondsEntry\x12\x1d\n\x04miss\x18\x10 \x01(\x0b\x32\x0f.kvmesh.v1.Miss\x1a.\n\x0cSecondsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\x08\n\x06_modelB\t\n\x07_workerB\x0c\n\n_placementB\x16\n\x14_first_token_seconds\"}\n\nKeptRecord\x12\x0b\n\x03key\x18\x01 \x01(\x0c\x12\x0e\n\x06tenant\x18\x02 \x01(\x0c\x12(\n\x06record\x18\x03 \x01(\x0b\x32\x18.kvmesh.v1.RequestRecord\x12\x13\n\x0bunexplained\x18\x04 \x01(\x08\x12\x13\n\x0btraceparent\x18\x05 \x01(\t\"c\n\x13WriteRecordsRequest\x12$\n\x05\x61\x64\x64\x65\x64\x18\x01 \x03(\x0b\x32\x15.kvmesh.v1.KeptRecord\x12&\n\x07\x61mended\x18\x02 \x03(\x0b\x32\x15.kvmesh.v1.KeptRecord\"\x16\n\x14WriteRecordsResponse\"d\n\x0cRecordFilter\x12\x13\n\x06tenant\x18\x01 \x01(\x0cH\x00\x88\x01\x01\x12\x12\n\x05model\x18\x02 \x01(\tH\x01\x88\x01\x01\x12\x0f\n\x02id\x18\x03 \x01(\tH\x02\x88\x01\x01\x42\t\n\x07_tenantB\x08\n\x06_modelB\x05\n\x03_id\"L\n\x12ReadRecordsRequest\x12\'\n\x06\x66ilter\x18\x01 \x01(\x0b\x32\x17.kvmesh.v1.RecordFilter\x12\r\n\x05limit\x18\x02 \x01(\r\"=\n\x13ReadRecordsResponse\x12&\n\x07records\x18\x01 \x03(\x0b\x32\x15.kvmesh.v1.KeptRecord\"\x13\n\x11ReadTotalsRequest\"y\n\x06Totals\x12\x10\n\x08requests\x18\x01 \x01(\x04\x12\x15\n\rprompt_tokens\x18\x02 \x01(\x04\x12\x15\n\rreused_tokens\x18\x03 \x01(\x04\x12\x18\n\x10generated_tokens\x18\x04 \x01(\x04\x12\x15\n\rsaved_seconds\x18\x05 \x01(\x01\"&\n\x13\x44ropRecordsResponse\x12\x0f\n\x07\x64ropped\x18\x01 \x01(\r2\xaf\x02\n\x07Records\x12O\n\x0cWriteRecords\x12\x1e.kvmesh.v1.WriteRecordsRequest\x1a\x1f.kvmesh.v1.WriteRecordsResponse\x12L\n\x0bReadRecords\x12\x1d.kvmesh.v1.ReadRecordsRequest\x1a\x1e.kvmesh.v1.ReadRecordsResponse\x12=\n\nReadTotals\x12\x1c.kvmesh.v1.ReadTotalsRequest\x1a\x11.kvmesh.v1.Totals\x12\x46\n\x0b\x44ropRecords\x12\x17.kvmesh.v1.RecordFilter\x1a\x1e.kvmesh.v1.DropRecordsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,23 +40,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_REQUESTRECORD_SECONDSENTRY']._serialized_start=647
   _globals['_REQUESTRECORD_SECONDSENTRY']._serialized_end=693
   _globals['_KEPTRECORD']._serialized_start=754
-  _globals['_KEPTRECORD']._serialized_end=858
-  _globals['_WRITERECORDSREQUEST']._serialized_start=860
-  _globals['_WRITERECORDSREQUEST']._serialized_end=959
-  _globals['_WRITERECORDSRESPONSE']._serialized_start=961
-  _globals['_WRITERECORDSRESPONSE']._serialized_end=983
-  _globals['_RECORDFILTER']._serialized_start=985
-  _globals['_RECORDFILTER']._serialized_end=1085
-  _globals['_READRECORDSREQUEST']._serialized_start=1087
-  _globals['_READRECORDSREQUEST']._serialized_end=1163
-  _globals['_READRECORDSRESPONSE']._serialized_start=1165
-  _globals['_READRECORDSRESPONSE']._serialized_end=1226
-  _globals['_READTOTALSREQUEST']._serialized_start=1228
-  _globals['_READTOTALSREQUEST']._serialized_end=1247
-  _globals['_TOTALS']._serialized_start=1249
-  _globals['_TOTALS']._serialized_end=1370
-  _globals['_DROPRECORDSRESPONSE']._serialized_start=1372
-  _globals['_DROPRECORDSRESPONSE']._serialized_end=1410
-  _globals['_RECORDS']._serialized_start=1413
-  _globals['_RECORDS']._serialized_end=1716
+  _globals['_KEPTRECORD']._serialized_end=879
+  _globals['_WRITERECORDSREQUEST']._serialized_start=881
+  _globals['_WRITERECORDSREQUEST']._serialized_end=980
+  _globals['_WRITERECORDSRESPONSE']._serialized_start=982
+  _globals['_WRITERECORDSRESPONSE']._serialized_end=1004
+  _globals['_RECORDFILTER']._serialized_start=1006
+  _globals['_RECORDFILTER']._serialized_end=1106
+  _globals['_READRECORDSREQUEST']._serialized_start=1108
+  _globals['_READRECORDSREQUEST']._serialized_end=1184
+  _globals['_READRECORDSRESPONSE']._serialized_start=1186
+  _globals['_READRECORDSRESPONSE']._serialized_end=1247
+  _globals['_READTOTALSREQUEST']._serialized_start=1249
+  _globals['_READTOTALSREQUEST']._serialized_end=1268
+  _globals['_TOTALS']._serialized_start=1270
+  _globals['_TOTALS']._serialized_end=1391
+  _globals['_DROPRECORDSRESPONSE']._serialized_start=1393
+  _globals['_DROPRECORDSRESPONSE']._serialized_end=1431
+  _globals['_RECORDS']._serialized_start=1434
+  _globals['_RECORDS']._serialized_end=1737
 # @@protoc_insertion_point(module_scope)

@@ -212,11 +212,14 @@ class KeptRecord(_message.Message):
     TENANT_FIELD_NUMBER: _builtins.int
     RECORD_FIELD_NUMBER: _builtins.int
     UNEXPLAINED_FIELD_NUMBER: _builtins.int
+    TRACEPARENT_FIELD_NUMBER: _builtins.int
     key: _builtins.bytes
     """Unique, unlike an id that a client chose. The worker knows the request by it too."""
     tenant: _builtins.bytes
     unexplained: _builtins.bool
     """The worker has yet to be asked for `record.miss`."""
+    traceparent: _builtins.str
+    """For the indexer's log."""
     @_builtins.property
     def record(self) -> Global___RequestRecord: ...
     def __init__(
@@ -226,10 +229,11 @@ class KeptRecord(_message.Message):
         tenant: _builtins.bytes = ...,
         record: Global___RequestRecord | None = ...,
         unexplained: _builtins.bool = ...,
+        traceparent: _builtins.str = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["record", b"record"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "record", b"record", "tenant", b"tenant", "unexplained", b"unexplained"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["key", b"key", "record", b"record", "tenant", b"tenant", "traceparent", b"traceparent", "unexplained", b"unexplained"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -471,6 +471,7 @@ class GenerateRequest(_message.Message):
     SALT_FIELD_NUMBER: _builtins.int
     WARM_FIELD_NUMBER: _builtins.int
     KEY_FIELD_NUMBER: _builtins.int
+    PREVIOUS_TOKENS_FIELD_NUMBER: _builtins.int
     endpoint: Global___Endpoint.ValueType
     body: _builtins.bytes
     """JSON, for one choice. Fields that pick slots or steer the engine's cache are ignored."""
@@ -492,6 +493,8 @@ class GenerateRequest(_message.Message):
     """Compute and store the prompt, and generate nothing: there are no body bytes."""
     key: _builtins.bytes
     """Under which Explain finds the request; empty if it will not be asked."""
+    previous_tokens: _builtins.int
+    """The length of the previous turn's prompt, if the router knows that no other request has followed it."""
     @_builtins.property
     def rendering(self) -> Global___Rendering:
         """From a worker with the same `renderer`. If absent, this worker renders the body."""
@@ -510,10 +513,11 @@ class GenerateRequest(_message.Message):
         salt: _builtins.bytes = ...,
         warm: _builtins.bool = ...,
         key: _builtins.bytes = ...,
+        previous_tokens: _builtins.int = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["_max_wait_seconds", b"_max_wait_seconds", "max_wait_seconds", b"max_wait_seconds", "rendering", b"rendering"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wait_seconds", b"_max_wait_seconds", "body", b"body", "endpoint", b"endpoint", "key", b"key", "max_wait_seconds", b"max_wait_seconds", "previous_turn", b"previous_turn", "rendering", b"rendering", "salt", b"salt", "tenant", b"tenant", "turn", b"turn", "waited_seconds", b"waited_seconds", "warm", b"warm"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["_max_wait_seconds", b"_max_wait_seconds", "body", b"body", "endpoint", b"endpoint", "key", b"key", "max_wait_seconds", b"max_wait_seconds", "previous_tokens", b"previous_tokens", "previous_turn", b"previous_turn", "rendering", b"rendering", "salt", b"salt", "tenant", b"tenant", "turn", b"turn", "waited_seconds", b"waited_seconds", "warm", b"warm"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     _WhichOneofReturnType__max_wait_seconds: _TypeAlias = _typing.Literal["max_wait_seconds"]  # noqa: Y015
     _WhichOneofArgType__max_wait_seconds: _TypeAlias = _typing.Literal["_max_wait_seconds", b"_max_wait_seconds"]  # noqa: Y015

@@ -46,6 +46,13 @@ class Reply:
     computed: int
     reused: int
     generated: int
+    # By the engine's own account, where the server gives one.
+    compute_seconds: float = 0
+
+    @property
+    def waited_seconds(self) -> float:
+        """Unlike the time to the first token, this hardly changes with the engine's speed of the moment."""
+        return self.first_token_seconds - self.compute_seconds
 
     @property
     def first_token_seconds(self) -> float:
@@ -81,7 +88,7 @@ class Client:
     async def chat(self, url: str, messages: Messages, max_tokens: int, **fields: object) -> Reply:
         request = {"model": "bench", "messages": messages, "max_tokens": max_tokens, "temperature": 0, "stream": True}
         body = msgspec.json.encode({**request, "stream_options": {"include_usage": True}, **fields})
-        text, arrivals, usage, sent = "", [], None, time.perf_counter()
+        text, arrivals, usage, timings, sent = "", [], None, dict[str, float](), time.perf_counter()
         headers = {"Content-Type": "application/json"}
         async with self._session.post(f"{url}/v1/chat/completions", data=body, headers=headers) as response:
             if not response.ok:
@@ -89,7 +96,7 @@ class Client:
             async for line in response.content:
                 if line.startswith(b"data:") and b"{" in line:
                     event = msgspec.json.decode(line[5:])
-                    usage = event.get("usage") or usage
+                    usage, timings = event.get("usage") or usage, event.get("timings") or timings
                     for choice in event.get("choices", ()):
                         piece = choice["delta"].get("content") or choice["delta"].get("reasoning_content") or ""
                         if piece or choice.get("finish_reason"):
@@ -98,7 +105,8 @@ class Client:
         if not (usage and arrivals):
             raise SetupError(f"the stream from {url} broke off")
         reused = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
-        return Reply(text, sent, arrivals, usage["prompt_tokens"] - reused, reused, usage["completion_tokens"])
+        counts = usage["prompt_tokens"] - reused, reused, usage["completion_tokens"]
+        return Reply(text, sent, arrivals, *counts, timings.get("prompt_ms", 0) / 1000)
 
     async def attempt(self, url: str, messages: Messages, max_tokens: int, **fields: object) -> Reply:
         """As `chat`, but a failure is a reply without arrivals."""

@@ -50,7 +50,13 @@ def bench(
         int | None,
         option("memory-budget", "For offload.", parser=o.parse_size, metavar="SIZE", show_default="a third"),
     ] = None,
-    runs: Annotated[int, option("runs", "Samples of each measure, of which the median counts.", min=1)] = 5,
+    turns: Annotated[int, option("turns", "In the mix, the rounds in which agents take turns.", min=1)] = 2,
+    runs: Annotated[
+        int | None,
+        option(
+            "runs", "Samples of each measure, of which the median counts. Mixes are pooled.", min=1, show_default="5; 1"
+        ),
+    ] = None,
     seed: Annotated[int, option("seed", "Picks the text.")] = 1,
     sglang_router: Annotated[Path | None, o.path_option("sglang-router", "That program, to run it in the mix.")] = None,
     hearth: Annotated[Path | None, o.path_option("hearth", "hearth-llm's program, to run it in the mix.")] = None,
@@ -65,7 +71,7 @@ def bench(
     """Measure kvmesh beside its alternatives, on your model and machine. See also `kvmesh bench simulate`."""
     from kvmesh.folders import scratch_folder
     from kvmesh_cli import engine_setup
-    from kvmesh_cli.bench import lookup, report, run
+    from kvmesh_cli.bench import lookup, report, run, workloads
     from kvmesh_cli.bench import streams as streaming
     from kvmesh_cli.provision import programs
 
@@ -83,8 +89,10 @@ def bench(
 
         plot.check(plot_file)
     tokens = tokens or (1024 if suite == Suite.MIX else 4096)
+    runs = runs or (1 if suite == Suite.MIX else 5)
     if endpoint:
-        rows = uvloop.run(run.endpoint(endpoint, endpoint_key, model, tokens, workers * slots, seed))
+        shape = workloads.Shape(tokens, workers * slots, turns)
+        rows = uvloop.run(run.endpoint(endpoint, endpoint_key, model, shape, runs, seed))
     elif suite == Suite.OFFLOAD:
         from kvmesh_cli.bench import offload
 
@@ -99,13 +107,14 @@ def bench(
     else:
         engines = {Suite.MIX: workers, Suite.TRANSFER: 2}.get(suite, 1)
         # Room for the turns that follow the prompt.
-        context = 3 * tokens + 512 if suite == Suite.MIX else tokens + tokens // 20 + 512 + 300 * runs
+        later = tokens * (turns + 6) // 4 + 64 * turns if suite == Suite.MIX else tokens // 20 + 300 * runs
+        context = tokens + later + 512
         flags = o.engine_flags(engine_flags)
         engine = engine_setup.EngineOptions(model, None, llama_server, slots, context, threads, flags)
         launch, _ = engine_setup.prepare(engine, engines)
         settings = run.Bench(launch, programs.redis_server(None), engines, tokens, runs, seed)
         if suite == Suite.MIX:
-            rows = uvloop.run(run.mix(settings, sglang_router, hearth))
+            rows = uvloop.run(run.mix(settings, turns, sglang_router, hearth))
         elif suite in (Suite.ENGINE, Suite.ATTACH):
             rows = uvloop.run(run.first_token(settings, attached=suite == Suite.ATTACH))
         else:

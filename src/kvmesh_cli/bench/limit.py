@@ -65,4 +65,4 @@ class Limit(Bare):
         for place in places:
             await self._snapshot(*place)
         replies[0] = replace(replies[0], computed=replies[0].computed + computed)
-        return [replace(reply, sent=reply.sent - seconds) for reply in replies]
+        return [replace(r, sent=r.sent - seconds, compute_seconds=r.compute_seconds + seconds) for r in replies]

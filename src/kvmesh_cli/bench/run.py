@@ -1,9 +1,10 @@
 """Sets a benchmark up in a temporary folder, runs it, and takes it down."""
 
+import shutil
 import tempfile
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import aiohttp
@@ -17,7 +18,7 @@ from kvmesh_cli.bench.features import Features
 from kvmesh_cli.bench.first_token import FirstToken
 from kvmesh_cli.bench.limit import Limit
 from kvmesh_cli.bench.peers import Endpoint, Hearth, SglangRouter
-from kvmesh_cli.bench.report import Row
+from kvmesh_cli.bench.report import Row, Samples
 from kvmesh_cli.bench.systems import Bare, BareEngine, Mesh, Setup, System
 from kvmesh_worker.llama.flags import Launch
 from kvmesh_worker.slot_file.layout import UnknownLayout
@@ -89,40 +90,50 @@ async def first_token(bench: Bench, *, attached: bool) -> list[Row]:
             return await comparison.run(bench.tokens)
 
 
-async def mix(bench: Bench, sglang_router: Path | None, hearth: Path | None) -> list[Row]:
-    async with _set_up(bench) as (setup, found):
-        mesh, limit = Mesh(setup), Limit(setup)
-        systems: list[System] = [mesh, limit, Bare(setup)]
-        systems += [SglangRouter(setup, sglang_router)] if sglang_router else []
-        systems += [Hearth(setup, hearth)] if hearth else []
-        mixes, written, slots = {}, {}, bench.engines * bench.launch.slots
-        for system in systems:
-            before, prose = disk.written_bytes(), Prose(bench.seed + 1, found.characters_a_token)
-            async with _running(system):
-                mixes[system.name] = each = workloads.Mix(system, prose, bench.tokens, slots)
-                await each.undisturbed()
-                await each.disturbed(system, found.token_bytes)
-            written[system.name] = (disk.written_bytes() - before) / 1e6
-        stored = {system.name: disk.stored_bytes(system.folder) / 1e6 for system in systems}
-        bounds = {
-            mesh.name: stored[mesh.name],
-            "its unique rows": disk.unique_row_bytes(mesh.folder, found.row_bytes) / 1e6,
-            "a snapshot a turn": limit.snapshot_bytes / 1e6,
-        }
-        on_disk = [Row("stored", "MB", stored), Row("written", "MB", written), Row("stored, beside", "MB", bounds)]
-        return [*workloads.compare(mixes), *on_disk]
+async def mix(bench: Bench, turns: int, sglang_router: Path | None, hearth: Path | None) -> list[Row]:
+    shape = workloads.Shape(bench.tokens, bench.engines * bench.launch.slots, turns)
+    replies, on_disk = workloads.Replies(), Samples()
+    async with _set_up(bench) as (common, found):
+        for run in range(bench.runs):
+            setup = replace(common, folder=common.folder / str(run))
+            setup.folder.mkdir()
+            mesh, limit = Mesh(setup), Limit(setup)
+            systems: list[System] = [mesh, limit, Bare(setup)]
+            systems += [SglangRouter(setup, sglang_router)] if sglang_router else []
+            systems += [Hearth(setup, hearth)] if hearth else []
+            # So that a machine which speeds up or slows down favours none.
+            for system in reversed(systems) if run % 2 else systems:
+                before, prose = disk.written_bytes(), Prose(bench.seed + 1 + run, found.characters_a_token)
+                async with _running(system):
+                    each = workloads.Mix(system, prose, shape, replies)
+                    await each.undisturbed()
+                    await each.disturbed(system, found.token_bytes)
+                on_disk.add("stored", "MB", system.name, disk.stored_bytes(system.folder) / 1e6)
+                on_disk.add("written", "MB", system.name, (disk.written_bytes() - before) / 1e6)
+            bounds = {
+                mesh.name: disk.stored_bytes(mesh.folder),
+                "its unique rows": disk.unique_row_bytes(mesh.folder, found.row_bytes),
+                "a snapshot a turn": limit.snapshot_bytes,
+            }
+            for name, size in bounds.items():
+                on_disk.add("stored, beside", "MB", name, size / 1e6)
+            shutil.rmtree(setup.folder)
+    return [*replies.rows(), *on_disk.rows()]
 
 
-async def endpoint(url: str, key: str | None, model: str | None, tokens: int, together: int, seed: int) -> list[Row]:
+async def endpoint(
+    url: str, key: str | None, model: str | None, shape: workloads.Shape, runs: int, seed: int
+) -> list[Row]:
     """The part of the mix that needs no control over the server."""
+    replies = workloads.Replies()
     async with connect(key) as client:
         try:
             model = model or (await client.call(f"{url}/v1/models"))["data"][0]["id"]
         except (aiohttp.ClientError, ValueError, LookupError, TypeError) as error:
             raise SetupError(f"{url}/v1/models names no model: {error}") from None
-        each = workloads.Mix(Endpoint(client, url, model), Prose(seed + 1), tokens, together)
-        await each.undisturbed()
-    return workloads.compare({url: each})
+        for run in range(runs):
+            await workloads.Mix(Endpoint(client, url, model), Prose(seed + 1 + run), shape, replies).undisturbed()
+    return replies.rows()
 
 
 async def features(bench: Bench) -> list[Row]:

@@ -3,8 +3,10 @@
 import asyncio
 import shutil
 import socket
+import tempfile
 import time
 from contextlib import nullcontext
+from itertools import repeat
 from pathlib import Path
 from statistics import median
 
@@ -22,9 +24,17 @@ from kvmesh_cli.options import LOOPBACK
 _BLOCK = 1 << 20
 
 
+def _warm_free_memory(folder: Path, size: int) -> None:
+    """A virtual machine can take ten times as long to write to memory that has lain free for a few seconds."""
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.writelines(repeat(b"k" * _BLOCK, 2 * size // _BLOCK))
+
+
 async def _socket_rate(size: int, file: Path | None = None) -> float:
     """Bytes a second from one thread's memory to another's, and on into `file` if there is one."""
     blocks = max(1, size // _BLOCK)
+    if file:
+        _warm_free_memory(file.parent, size)
     with (
         socket.create_server((LOOPBACK, 0)) as listener,
         socket.create_connection(listener.getsockname()) as sender,
@@ -80,6 +90,8 @@ async def measure(mesh: Mesh, prose: Prose, tokens: Tokens, runs: int) -> list[R
             shutil.rmtree(folder)
         await mesh.start()
         await asyncio.sleep(1)
+        size = (await mesh.workers())[0]["store_bytes"]
+        _warm_free_memory(store, size)
         if run % 2 == 0:
             started, ended = await _move(mesh, tokens)
             size = (await mesh.workers())[1]["store_bytes"]

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from statistics import mean
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,14 +16,56 @@ _REPLY_TOKENS = 32
 _WHOLE_MIX = "the whole mix"
 
 
-class Mix:
-    """`tokens` is the length of a shared prefix; an agent's first message is a quarter of it, a later one an eighth."""
+class Shape(NamedTuple):
+    # Of a shared prefix. An agent's first message is a quarter of it, a later one an eighth.
+    tokens: int
+    slots: int
+    # In which the agents take turns.
+    rounds: int
 
-    def __init__(self, system: System | Endpoint, prose: Prose, tokens: int, slots: int) -> None:
-        self.replies: defaultdict[str, list[Reply]] = defaultdict(list)
-        self._system, self._prose, self._tokens, self._slots = system, prose, tokens, slots
-        shared = prose.message("system", tokens)
-        self._agents: list[Messages] = [[shared] for _ in range(2 * slots)]
+
+def _speed(replies: Sequence[Reply]) -> float:
+    seconds = sum(reply.arrivals[-1] - reply.arrivals[0] for reply in replies)
+    return sum(reply.generated - 1 for reply in replies) / seconds if seconds else 0
+
+
+_MEASURES: Mapping[tuple[str, str], Callable[[Sequence[Reply]], float]] = {
+    ("mean first token", "s"): lambda replies: mean(reply.first_token_seconds for reply in replies),
+    ("p90 first token", "s"): lambda replies: np.percentile([r.first_token_seconds for r in replies], 90).item(),
+    ("mean wait beside computing", "s"): lambda replies: mean(reply.waited_seconds for reply in replies),
+    ("a stream", "tokens/s"): _speed,
+    ("computed", "tokens"): lambda replies: sum(reply.computed for reply in replies),
+}
+
+
+class Replies:
+    """By workload and by system, each in the order of its first reply."""
+
+    def __init__(self) -> None:
+        self._replies = defaultdict[str, defaultdict[str, list[Reply]]](lambda: defaultdict(list))
+        self._all = defaultdict[str, list[Reply]](list)
+
+    def add(self, workload: str, system: str, reply: Reply) -> None:
+        self._replies[workload][system].append(reply)
+        self._all[system].append(reply)
+
+    def rows(self) -> list[Row]:
+        rows = []
+        for (measure, unit), figure in _MEASURES.items():
+            for workload, by_system in {**self._replies, _WHOLE_MIX: self._all}.items():
+                answered = {name: [r for r in replies if r.arrivals] for name, replies in by_system.items()}
+                if values := {name: figure(replies) for name, replies in answered.items() if replies}:
+                    rows.append(Row(f"{workload}: {measure}", unit, values))
+        failures = {name: float(sum(not reply.arrivals for reply in replies)) for name, replies in self._all.items()}
+        return [*rows, Row(f"{_WHOLE_MIX}: failures", "requests", failures)]
+
+
+class Mix:
+    def __init__(self, system: System | Endpoint, prose: Prose, shape: Shape, replies: Replies) -> None:
+        self._system, self._prose, self._replies = system, prose, replies
+        self._tokens, self._slots, self._rounds = shape
+        shared = prose.message("system", shape.tokens)
+        self._agents: list[Messages] = [[shared] for _ in range(2 * shape.slots)]
 
     async def _turns(self, workload: str, chats: Sequence[Messages], together: int = 1) -> None:
         progress(f"{self._system.name}: {workload}")
@@ -32,10 +75,10 @@ class Mix:
             wave = chats[first : first + together]
             for chat, reply in zip(wave, await self._system.ask(wave, _REPLY_TOKENS), strict=True):
                 chat.append(reply.as_message())
-                self.replies[workload].append(reply)
+                self._replies.add(workload, self._system.name, reply)
 
     async def undisturbed(self) -> None:
-        for _ in range(2):
+        for _ in range(self._rounds):
             await self._turns("agents in turn", self._agents)
         await self._turns("agents all at once", self._agents, together=self._slots)
         document = self._prose.message("system", self._tokens)
@@ -54,33 +97,3 @@ class Mix:
         await system.start(ram_cache=max(1 << 20, int(2.5 * self._tokens * token_bytes)))
         await self._turns("after a restart", self._agents)
         await self._turns("past the RAM cache", self._agents)
-
-
-def _speed(replies: Sequence[Reply]) -> float:
-    seconds = sum(reply.arrivals[-1] - reply.arrivals[0] for reply in replies)
-    return sum(reply.generated - 1 for reply in replies) / seconds if seconds else 0
-
-
-_MEASURES: Mapping[tuple[str, str], Callable[[Sequence[Reply]], float]] = {
-    ("mean first token", "s"): lambda replies: mean(reply.first_token_seconds for reply in replies),
-    ("p90 first token", "s"): lambda replies: np.percentile([r.first_token_seconds for r in replies], 90).item(),
-    ("a stream", "tokens/s"): _speed,
-    ("computed", "tokens"): lambda replies: sum(reply.computed for reply in replies),
-}
-
-
-def compare(mixes: Mapping[str, Mix]) -> list[Row]:
-    """`mixes` are by system, kvmesh first."""
-    everything = {name: [r for replies in mix.replies.values() for r in replies] for name, mix in mixes.items()}
-    workloads = {
-        workload: {name: mix.replies[workload] for name, mix in mixes.items()}
-        for workload in next(iter(mixes.values())).replies
-    }
-    rows = []
-    for (measure, unit), figure in _MEASURES.items():
-        for workload, by_system in {**workloads, _WHOLE_MIX: everything}.items():
-            answered = {name: [reply for reply in replies if reply.arrivals] for name, replies in by_system.items()}
-            if values := {name: figure(replies) for name, replies in answered.items() if replies}:
-                rows.append(Row(f"{workload}: {measure}", unit, values))
-    failures = {name: float(sum(not reply.arrivals for reply in replies)) for name, replies in everything.items()}
-    return [*rows, Row(f"{_WHOLE_MIX}: failures", "requests", failures)]

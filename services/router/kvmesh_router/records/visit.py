@@ -9,6 +9,7 @@ from contextvars import ContextVar
 
 import msgspec
 
+from kvmesh import traces
 from kvmesh.errors import ApiError
 from kvmesh.logs import current_request_id
 from kvmesh.v1 import worker_pb2 as pb
@@ -118,7 +119,7 @@ class Visit:
                 record.saved_seconds += outcome.saved_seconds
             for phase, seconds in (("place", task.place_seconds), *outcome.seconds.items()):
                 record.seconds[phase] += seconds
-        kept = KeptRecord(key=self._key, tenant=self._tenant, record=record)
+        kept = KeptRecord(key=self._key, tenant=self._tenant, record=record, traceparent=traces.traceparent())
         if self.tasks and (first := self.tasks[0]).worker:
             kept.record.model, kept.record.worker, kept.record.placement = first.model, first.worker, first.placement
             kept.unexplained = first.outcome.may_have_missed
