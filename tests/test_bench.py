@@ -19,7 +19,7 @@ def bench(engine, model):
 
 def test_first_tokens_are_timed_beside_the_bare_engine(bench):
     rows = bench(tokens=600)
-    for case in ("cold", "in its slot", "after a restart"):
+    for case in ("cold", "in its slot", "beside a long prompt", "after a restart"):
         assert list(rows[f"first token, {case}"]) == ["kvmesh", "llama-server"]
     assert all(value > 0 for values in rows.values() for value in values.values())
 

@@ -11,7 +11,7 @@ from kvmesh_router.placement import WorkerFacts, longest_wait, place
 from kvmesh_worker import decisions
 from kvmesh_worker.decisions import Offer
 from kvmesh_worker.slot_queue import SlotQueue, TurnedAway
-from kvmesh_worker.slots import Held
+from kvmesh_worker.slots import Fork, Held, Job
 
 CPU = Rates(prefill=(0.005, 0.01), decode=0.02, save=1e-5, restore=2e-5, token_bytes=20_000)
 GPU = replace(CPU, prefill=(0.0002,))
@@ -111,6 +111,43 @@ def test_a_save_must_be_worth_the_requests_that_it_stalls():
     assert not decisions.saves(49_900, 50_000, GPU, stalled=1)
     assert not decisions.saves_in_passing(chat, CPU, stalled=1)
     assert decisions.saves_in_passing(replace(chat, saved=0), CPU, stalled=1)
+
+
+def test_a_first_turn_is_not_saved_if_that_takes_about_as_long_as_computing_it():
+    slow_save = replace(CPU, save=0.0045)
+    assert not decisions.saves(3, 1000, slow_save, stalled=1)
+    assert decisions.saves(100, 1000, slow_save, stalled=1)
+    assert decisions.saves(3, 1000, CPU, stalled=1)
+
+
+def test_a_long_prompt_gives_way_to_a_short_one_but_not_for_ever():
+    long, short = (Job(NAMESPACE, Tokens.of([0] * length)) for length in (4000, 100))
+
+    def pause(job, now=10):
+        return decisions.giving_way(job, [long, short], CPU, now)
+
+    assert (pause(long), pause(short)) == (CPU.compute(0, 4000) / 2, 0)
+    # A reply that is not streamed is taken to have begun when it should have.
+    short.asked = 10
+    assert 0.5 < pause(long) < 1
+    assert pause(long, now=11) == 0
+    short.asked, long.gave_way = None, CPU.compute(0, 4000) / 2
+    assert pause(long) == 0
+    short.replying_since, long.gave_way = 9, 0
+    assert pause(long) == 0
+
+
+def test_a_prefix_that_many_wait_for_goes_before_a_shorter_prompt():
+    shared, other = (Job(NAMESPACE, Tokens.of([0] * length)) for length in (1000, 600))
+    shared.forks = [Fork(shared.prompt)] * 2
+    assert decisions.giving_way(shared, [shared, other], CPU, 0) == 0 < decisions.giving_way(other, [shared], CPU, 0)
+
+
+def test_peers_are_not_asked_about_a_quick_turn_whose_previous_one_is_here():
+    assert not decisions.asks_peers(4000, 4200, 4005, GPU)
+    assert decisions.asks_peers(4000, 4200, 4005, CPU)
+    assert decisions.asks_peers(3840, 4200, 4005, GPU)
+    assert decisions.asks_peers(4000, 4200, 0, GPU)
 
 
 def test_steps_keep_to_the_engines_batches_and_stop_at_forks():

@@ -94,6 +94,23 @@ def test_a_conversation_moves_to_an_idle_worker_rather_than_wait(fleet, ledger, 
     ledger.turn(router, [*messages, user(3)])
 
 
+def test_a_turn_goes_back_to_its_idle_worker_and_a_branch_is_placed_afresh(fleet, ledger):
+    router = two_workers(fleet, slots=1)
+    conversations = [[user(number, 60)] for number in range(3)]
+
+    def turn(messages):
+        eventually(lambda: not router.busy_slots())
+        ledger.turn(router, messages)
+        return router.http.get("/admin/requests?limit=1").json()["requests"][0]
+
+    homes = [turn(messages)["worker"] for messages in conversations]
+    first = next(at for at, home in enumerate(homes) if home in homes[at + 1 :])
+    record = turn([*conversations[first], user("next")])
+    assert (record["worker"], record["source"]) == (homes[first], "store")
+    assert "was idle" in record["placement"]
+    assert "was expected to take" in turn([*conversations[first], user("branch")])["placement"]
+
+
 def test_state_that_exists_only_in_a_peers_slot_is_fetched(fleet, ledger):
     fleet.add_worker()
     second = fleet.add_worker()

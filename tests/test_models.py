@@ -8,7 +8,7 @@ import pytest
 
 from harness.conversations import COLD_TOLERANCE, WITH_LOGPROBS, Ledger, computed, distance, reused, system, user
 from harness.processes import BareEngine, eventually, wrapper
-from tiny_models import tiny_model
+from tiny_models import CHAT_TEMPLATE, tiny_model
 
 REPLY = 32
 # The previous reply, and the tokens between a turn's checkpoint and the end of its prompt.
@@ -83,6 +83,18 @@ def test_a_format_that_we_do_not_know_is_stored_whole(up, start, engine, tmp_pat
     mesh = up(model=model, llama_server=script, workers=2, slots=1, env=env)
     assert {worker["storage"] for worker in mesh.workers()} == {"checkpoints"}
     Suite(mesh, start(BareEngine(engine, model, tmp_path)).ready()).run()
+
+
+@pytest.mark.parametrize("opening", ["<|endoftext|>", "<|endoftext|>" * 12], ids=["short", "long"])
+def test_a_turn_is_reused_although_the_template_drops_the_end_of_its_prompt(up, start, engine, tmp_path, opening):
+    # As one that opens the reply's reasoning does, here also where no reply is asked for.
+    model, flags = tiny_model("lfm2"), ("--chat-template", CHAT_TEMPLATE + opening)
+    bare, mesh = start(BareEngine(engine, model, tmp_path, *flags)), up(*flags, model=model, slots=1)
+    suite, conversations = Suite(mesh, bare.ready()), [[], []]
+    for number in range(3):
+        for index, messages in enumerate(conversations):
+            messages.append(user((index, number), 60))
+            suite.turn(messages, spare=16)
 
 
 @pytest.mark.parametrize("architecture", ["gemma3", "lfm2"])

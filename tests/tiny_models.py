@@ -22,6 +22,8 @@ HEADS = 2
 HEAD_WIDTH = WIDTH // HEADS
 FEED_FORWARD = 256
 WIDE_LAYERS = WIDE_HEADS = 32
+# The width, the feed-forward width and the layers of the models for benchmarks.
+SHAPES = {"wide": (WIDTH, FEED_FORWARD, WIDE_LAYERS), "small_hybrid": (576, 2560, 16)}
 
 # Both gains trade a visible context against a visible rounding error between differently batched runs.
 MIXER_GAIN = 0.5
@@ -104,14 +106,15 @@ class Builder:
 
     def __init__(self, path, architecture, seed):
         self.architecture = architecture
-        self.file = gguf.GGUFWriter(path, "llama" if architecture == "wide" else architecture)
+        self.file = gguf.GGUFWriter(path, {"wide": "llama", "small_hybrid": "lfm2"}.get(architecture, architecture))
+        self.width, self.feed_width, self.layers = SHAPES.get(architecture, (WIDTH, FEED_FORWARD, LAYERS))
         self.random = np.random.default_rng(seed)
 
     def write(self):
         self.file.add_name(f"tiny-{self.architecture}")
         self.file.add_context_length(CONTEXT)
-        self.file.add_embedding_length(WIDTH)
-        self.file.add_block_count(WIDE_LAYERS if self.architecture == "wide" else LAYERS)
+        self.file.add_embedding_length(self.width)
+        self.file.add_block_count(self.layers)
         self.file.add_layer_norm_rms_eps(1e-5)
         self.file.add_file_type(gguf.LlamaFileType.ALL_F32)
         getattr(self, self.architecture)()
@@ -131,7 +134,7 @@ class Builder:
         """Latent attention, which has no V."""
         rank, rope, plain = 64, 32, 32
         self.ends()
-        self.file.add_feed_forward_length(FEED_FORWARD)
+        self.file.add_feed_forward_length(self.feed_width)
         self.file.add_head_count(HEADS)
         self.file.add_head_count_kv(1)
         self.file.add_key_length(rank + rope)
@@ -142,9 +145,13 @@ class Builder:
         self.file.add_q_lora_rank(rank)
         self.file.add_kv_lora_rank(rank)
         self.file.add_leading_dense_block_count(LAYERS)
-        self.file.add_expert_feed_forward_length(FEED_FORWARD)
+        self.file.add_expert_feed_forward_length(self.feed_width)
         self.file.add_expert_shared_count(0)
-        shapes = {"q_a": (rank, WIDTH), "q_b": (HEADS * (plain + rope), rank), "kv_a_mqa": (rank + rope, WIDTH)}
+        shapes = {
+            "q_a": (rank, self.width),
+            "q_b": (HEADS * (plain + rope), rank),
+            "kv_a_mqa": (rank + rope, self.width),
+        }
         shapes |= {"k_b": (HEADS, rank, plain), "v_b": (HEADS, plain, rank)}
         for layer in range(LAYERS):
             for name, shape in shapes.items():
@@ -160,7 +167,7 @@ class Builder:
         self.llama()
         self.file.add_rope_dimension_sections([8, 12, 12, 0])
         for layer in range(LAYERS):
-            for name, width in (("q", WIDTH), ("k", HEAD_WIDTH), ("v", HEAD_WIDTH)):
+            for name, width in (("q", self.width), ("k", HEAD_WIDTH), ("v", HEAD_WIDTH)):
                 self.add(f"blk.{layer}.attn_{name}.bias", np.zeros(width))
 
     def wide(self):
@@ -172,35 +179,39 @@ class Builder:
             self.feed_forward(layer)
 
     def gemma3(self):
-        self.ends(embedding_gain=WIDTH**-0.5)  # the engine multiplies Gemma's embeddings by the root of the width
+        self.ends(embedding_gain=self.width**-0.5)  # the engine multiplies Gemma's embeddings by the root of the width
         self.attention_settings(kv_heads=1)
         self.file.add_sliding_window(WINDOW)
         for layer in range(LAYERS):
             self.attention(layer)
             self.head_norms(layer)
             self.feed_forward(layer)
-            self.add(f"blk.{layer}.post_attention_norm.weight", np.full(WIDTH, 0.5))
-            self.add(f"blk.{layer}.post_ffw_norm.weight", np.full(WIDTH, 0.3))
+            self.add(f"blk.{layer}.post_attention_norm.weight", np.full(self.width, 0.5))
+            self.add(f"blk.{layer}.post_ffw_norm.weight", np.full(self.width, 0.3))
 
-    def lfm2(self):
-        kv_heads = [0, 1] * (LAYERS // 2)  # a layer with none is a convolution
+    def small_hybrid(self):
+        """For benchmarks: 90 million weights in Q8_0, about as much to compute as SmolLM2-135M."""
+        self.lfm2(heads=9, shared_heads=3)
+
+    def lfm2(self, heads=HEADS, shared_heads=1):
+        kv_heads = [0, shared_heads] * (self.layers // 2)  # a layer with none is a convolution
         taps = 3
         self.ends(final_norm="token_embd_norm")
-        self.attention_settings(kv_heads)
+        self.attention_settings(kv_heads, heads)
         self.file.add_shortconv_l_cache(taps)
         for layer, attends in enumerate(kv_heads):
             if attends:
-                self.attention(layer)
+                self.attention(layer, heads, shared_heads)
                 self.head_norms(layer)
             else:
                 self.input_norm(f"blk.{layer}.attn_norm.weight")
-                self.add(f"blk.{layer}.shortconv.in_proj.weight", self.matrix(3 * WIDTH, WIDTH))
-                self.add(f"blk.{layer}.shortconv.conv.weight", self.matrix(WIDTH, taps))
-                self.projection(f"blk.{layer}.shortconv.out_proj.weight", WIDTH, 0.3)
+                self.add(f"blk.{layer}.shortconv.in_proj.weight", self.matrix(3 * self.width, self.width))
+                self.add(f"blk.{layer}.shortconv.conv.weight", self.matrix(self.width, taps))
+                self.projection(f"blk.{layer}.shortconv.out_proj.weight", self.width, 0.3)
             self.feed_forward(layer)
 
     def mamba(self):
-        inner, state, rank, taps = 2 * WIDTH, 16, 8, 4
+        inner, state, rank, taps = 2 * self.width, 16, 8, 4
         self.ends()
         self.file.add_feed_forward_length(0)
         self.file.add_head_count(0)
@@ -210,7 +221,7 @@ class Builder:
         self.file.add_ssm_time_step_rank(rank)
         for layer in range(LAYERS):
             self.input_norm(f"blk.{layer}.attn_norm.weight")
-            self.add(f"blk.{layer}.ssm_in.weight", self.matrix(2 * inner, WIDTH))
+            self.add(f"blk.{layer}.ssm_in.weight", self.matrix(2 * inner, self.width))
             self.add(f"blk.{layer}.ssm_conv1d.weight", self.matrix(inner, taps))
             self.add(f"blk.{layer}.ssm_conv1d.bias", np.zeros(inner))
             self.add(f"blk.{layer}.ssm_x.weight", self.matrix(rank + 2 * state, inner) * 2)
@@ -239,18 +250,18 @@ class Builder:
         self.file.add_add_bos_token(False)
         self.file.add_chat_template(CHAT_TEMPLATE)
 
-        embeddings = self.random.standard_normal((len(tokens), WIDTH))
+        embeddings = self.random.standard_normal((len(tokens), self.width))
         embeddings[:, 0] = 1
         self.add("token_embd.weight", embeddings * embedding_gain)
-        self.add(f"{final_norm}.weight", np.ones(WIDTH))
-        output = self.matrix(len(tokens), WIDTH) * LOGIT_GAIN
+        self.add(f"{final_norm}.weight", np.ones(self.width))
+        output = self.matrix(len(tokens), self.width) * LOGIT_GAIN
         output[:, 0] = [
             0 if set(token.lower().removeprefix(space.lower())) <= set(LETTERS) else -50 for token in tokens
         ]
         self.add("output.weight", output)
 
     def attention_settings(self, kv_heads, heads=HEADS):
-        self.file.add_feed_forward_length(FEED_FORWARD)
+        self.file.add_feed_forward_length(self.feed_width)
         self.file.add_head_count(heads)
         self.file.add_head_count_kv(kv_heads)
         self.file.add_key_length(HEAD_WIDTH)
@@ -260,9 +271,9 @@ class Builder:
     def attention(self, layer, heads=HEADS, kv_heads=1):
         self.input_norm(f"blk.{layer}.attn_norm.weight")
         # Sharp attention: a flat one averages a long context into nothing.
-        self.add(f"blk.{layer}.attn_q.weight", self.matrix(heads * HEAD_WIDTH, WIDTH) * 2.5)
-        self.add(f"blk.{layer}.attn_k.weight", self.matrix(kv_heads * HEAD_WIDTH, WIDTH))
-        self.add(f"blk.{layer}.attn_v.weight", self.matrix(kv_heads * HEAD_WIDTH, WIDTH))
+        self.add(f"blk.{layer}.attn_q.weight", self.matrix(heads * HEAD_WIDTH, self.width) * 2.5)
+        self.add(f"blk.{layer}.attn_k.weight", self.matrix(kv_heads * HEAD_WIDTH, self.width))
+        self.add(f"blk.{layer}.attn_v.weight", self.matrix(kv_heads * HEAD_WIDTH, self.width))
         self.projection(f"blk.{layer}.attn_output.weight", heads * HEAD_WIDTH, MIXER_GAIN)
 
     def head_norms(self, layer):
@@ -271,16 +282,16 @@ class Builder:
 
     def feed_forward(self, layer):
         self.input_norm(f"blk.{layer}.ffn_norm.weight")
-        self.add(f"blk.{layer}.ffn_gate.weight", self.matrix(FEED_FORWARD, WIDTH))
-        self.add(f"blk.{layer}.ffn_up.weight", self.matrix(FEED_FORWARD, WIDTH))
-        self.projection(f"blk.{layer}.ffn_down.weight", FEED_FORWARD, 0.5)
+        self.add(f"blk.{layer}.ffn_gate.weight", self.matrix(self.feed_width, self.width))
+        self.add(f"blk.{layer}.ffn_up.weight", self.matrix(self.feed_width, self.width))
+        self.projection(f"blk.{layer}.ffn_down.weight", self.feed_width, 0.5)
 
     def input_norm(self, name):
-        self.add(name, np.arange(WIDTH) > 0)
+        self.add(name, np.arange(self.width) > 0)
 
     def projection(self, name, columns, gain):
         """A matrix that writes to the residual stream."""
-        weights = self.matrix(WIDTH, columns) * gain
+        weights = self.matrix(self.width, columns) * gain
         weights[0] = 0
         self.add(name, weights)
 
@@ -288,11 +299,20 @@ class Builder:
         return self.random.standard_normal((rows, columns)) / np.sqrt(columns)
 
     def add(self, name, weights):
-        self.file.add_tensor(name, weights.astype(np.float32))
+        weights, kind = weights.astype(np.float32), gguf.GGMLQuantizationType.Q8_0
+        if (
+            self.architecture == "small_hybrid"
+            and name.startswith("blk")
+            and min(weights.shape) > 32
+            and weights.ndim == 2
+        ):
+            self.file.add_tensor(name, gguf.quantize(weights, kind), raw_dtype=kind)
+        else:
+            self.file.add_tensor(name, weights)
 
 
 ARCHITECTURES = ("llama", "gemma3", "lfm2", "mamba")
-KINDS = (*ARCHITECTURES, "deepseek2", "qwen2vl", "wide")
+KINDS = (*ARCHITECTURES, "deepseek2", "qwen2vl", *SHAPES)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Write a tiny random-weight model and print its path.")

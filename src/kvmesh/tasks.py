@@ -4,6 +4,8 @@ import asyncio
 import signal
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
 import structlog
@@ -81,7 +83,8 @@ async def uninterrupted(work: Awaitable[T]) -> T:
 
 async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Unlike `asyncio.to_thread`, never leaves the function running behind a cancelled caller."""
-    return await uninterrupted(asyncio.to_thread(function, *args, **kwargs))
+    call = partial(copy_context().run, function, *args, **kwargs)
+    return await uninterrupted(asyncio.get_running_loop().run_in_executor(None, call))
 
 
 async def race(*works: Coroutine[Any, Any, object]) -> None:

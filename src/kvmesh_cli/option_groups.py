@@ -5,8 +5,10 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from enum import StrEnum
+from pathlib import Path
 from typing import Annotated, Any
 
+from kvmesh.trust import Trust
 from kvmesh_cli import options as o
 from kvmesh_cli.options import option
 
@@ -92,6 +94,19 @@ class Access(Group):
     cors_origin: o.CorsOrigins = None
 
 
+@dataclass(frozen=True)
+class Credentials(Group):
+    """How a service shows the others that it belongs to the fleet."""
+
+    token: o.Token = None
+    token_file: o.TokenFile = None
+    tls_cert: o.TlsCert = None
+    tls_key: o.TlsKey = None
+
+    def trust(self, tls_ca: Path | None = None) -> Trust:
+        return o.trust(self.token, self.token_file, self.tls_cert, self.tls_key, tls_ca)
+
+
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
     """The command as typer needs it, with a parameter for each option."""
     groups: dict[str, Any] = {}
@@ -99,7 +114,8 @@ def grouped(command: Callable[..., None]) -> Callable[..., None]:
     for name, parameter in inspect.signature(command).parameters.items():
         if isinstance(kind := parameter.annotation, type) and issubclass(kind, Group):
             groups[name] = kind
-        flat += inspect.signature(kind).parameters.values() if name in groups else [parameter]
+        members = inspect.signature(kind).parameters.values() if name in groups else [parameter]
+        flat += (member.replace(kind=parameter.KEYWORD_ONLY) for member in members)
 
     @functools.wraps(command)
     def gathering(**given: Any) -> None:

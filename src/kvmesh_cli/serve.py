@@ -14,7 +14,7 @@ from kvmesh.errors import SetupError
 from kvmesh.logs import configure_logs
 from kvmesh.trust import is_loopback, read_secret
 from kvmesh_cli import options as o
-from kvmesh_cli.option_groups import Access, Engines, grouped
+from kvmesh_cli.option_groups import Access, Credentials, Engines, grouped
 from kvmesh_cli.options import option
 
 if TYPE_CHECKING:
@@ -134,10 +134,8 @@ def router(
     workers: Annotated[int, option("workers", "Workers that must start before /health turns 200.", min=1)] = 1,
     queue_timeout: o.QueueTimeout = o.QUEUE_SECONDS,
     grace: o.Grace = o.GRACE_SECONDS,
-    token: o.Token = None,
-    token_file: o.TokenFile = None,
-    tls_cert: o.TlsCert = None,
-    tls_key: o.TlsKey = None,
+    *,
+    credentials: Credentials,
     tls_ca: o.TlsCa = None,
     log_level: o.LogLevel = o.Level.INFO,
 ) -> None:
@@ -146,7 +144,7 @@ def router(
     from kvmesh_router.process import RouterSettings, run
 
     configure_logs("router", log_level)
-    trust = o.trust(token, token_file, tls_cert, tls_key, tls_ca)
+    trust = credentials.trust(tls_ca)
     trust.check_listen(host)
     keys = _keys(access, host)
     if bool(api_tls_cert) != bool(api_tls_key):
@@ -157,7 +155,7 @@ def router(
         grpc_port=o.grpc_port(port, grpc_port),
         keys=keys,
         origins=Origins((host, *(access.allowed_host or ())), access.cors_origin or ()),
-        tls=o.trust(None, None, api_tls_cert or tls_cert, api_tls_key or tls_key, None),
+        tls=o.trust(None, None, api_tls_cert or trust.tls_cert, api_tls_key or trust.tls_key, None),
         indexer=indexer,
         trust=trust,
         workers=workers,
@@ -167,6 +165,7 @@ def router(
     uvloop.run(run(settings))
 
 
+@grouped
 def indexer(
     host: o.Host = o.LOOPBACK,
     port: Annotated[int, o.port_option("port", "The gRPC port.")] = o.INDEXER_PORT,
@@ -174,10 +173,8 @@ def indexer(
         str, option("redis", "Redis or Valkey, or any node of a cluster.", metavar="URL")
     ] = "redis://127.0.0.1:6379",
     redis_password_file: Annotated[Path | None, o.path_option("redis-password-file", "Holds its password.")] = None,
-    token: o.Token = None,
-    token_file: o.TokenFile = None,
-    tls_cert: o.TlsCert = None,
-    tls_key: o.TlsKey = None,
+    *,
+    credentials: Credentials,
     log_level: o.LogLevel = o.Level.INFO,
 ) -> None:
     """Run an indexer: it knows which worker holds which prefix."""
@@ -185,7 +182,7 @@ def indexer(
 
     configure_logs("indexer", log_level)
     password = read_secret(redis_password_file) if redis_password_file else None
-    uvloop.run(run(IndexerSettings(host, port, o.trust(token, token_file, tls_cert, tls_key, None), redis, password)))
+    uvloop.run(run(IndexerSettings(host, port, credentials.trust(), redis, password)))
 
 
 @grouped
@@ -211,10 +208,8 @@ def worker(
     queue_limit: o.QueueLimit = o.QUEUE_LIMIT,
     queue_timeout: o.QueueTimeout = o.QUEUE_SECONDS,
     grace: o.Grace = o.GRACE_SECONDS,
-    token: o.Token = None,
-    token_file: o.TokenFile = None,
-    tls_cert: o.TlsCert = None,
-    tls_key: o.TlsKey = None,
+    *,
+    credentials: Credentials,
     tls_ca: o.TlsCa = None,
     log_level: o.LogLevel = o.Level.INFO,
 ) -> None:
@@ -223,7 +218,7 @@ def worker(
     from kvmesh_worker.process import WorkerSettings, run
 
     configure_logs("worker", log_level)
-    trust = o.trust(token, token_file, tls_cert, tls_key, tls_ca)
+    trust = credentials.trust(tls_ca)
     public_host, _, public_port = advertise.rpartition(":") if advertise else (host or o.LOOPBACK, "", "0")
     o.check_reachable(public_host, "--advertise")
     everywhere = "::" if public_host.startswith("[") else "0.0.0.0"

@@ -93,12 +93,13 @@ class Archive:
         await self.staging.purge(doomed)
         return await self.store.purge(doomed), []
 
-    async def prepare(self, meter: Meter) -> None:
+    async def prepare(self) -> None:
         """Allocates a file for the sequence that was used last, so that the first restore is as quick as later ones."""
         tree = self.store.tree
         if newest := max(tree.leaves, key=tree.used.__getitem__, default=None):
+            match = tree.match(tree.chunks[newest].namespace, tree.tokens_to(newest))
             with suppress(OSError):
-                await self.staging.make_spare(meter.file_bytes(tree.chunks[newest].end))
+                await self.staging.make_spare(sum(chunk.file_bytes for chunk in tree.files_of(match)))
 
     async def save(self, engine: Engine, slot: Slot, meter: Meter, *, anchor: bool) -> None:
         """Reveals all of the slot's tokens. Cutting the file into chunks goes on in the background."""

@@ -12,6 +12,15 @@ from kvmesh_worker.slots import Slot
 _IDLE_DISK_RATE = 5e6
 
 
+def due_before_the_end(cache: SlotCache, slot: Slot, *, stream: bool) -> bool:
+    """Whether the next request may leave no time for an idle save, and so the end of a reply should wait for one."""
+    facts, held, rates, stalled = cache.engine.facts, slot.held, cache.meter.rates, len(cache.jobs)
+    # It may be for another model. On a shared engine, any other conversation can empty the slot.
+    crowded = facts.shared and cache.crowded and stream and decisions.saves_ahead(held, rates, stalled=stalled)
+    pays = held.storable and decisions.saves(held.saved, held.length, rates, stalled=stalled)
+    return (facts.swappable or crowded) and pays
+
+
 def _next_save(cache: SlotCache) -> tuple[Slot, float] | None:
     """A slot that no request is using, and when to save it."""
     rates, jobs = cache.meter.rates, cache.jobs
@@ -33,7 +42,6 @@ def _next_save(cache: SlotCache) -> tuple[Slot, float] | None:
 
 async def keep_saving(cache: SlotCache) -> None:
     """Saves all of them once the engine is idle, until then those that pay."""
-    await cache.archive.prepare(cache.meter)
     next_disk_write = 0.0
     while True:
         seen = cache.changed.changes

@@ -14,7 +14,7 @@ import structlog
 
 from kvmesh import rpc
 from kvmesh.folders import data_folder, in_memory, scratch_folder
-from kvmesh.tasks import Notifier, in_thread, race, stop_signal
+from kvmesh.tasks import Background, Notifier, in_thread, race, stop_signal
 from kvmesh.trust import Trust, ensure_secret
 from kvmesh.v1 import worker_pb2, worker_pb2_grpc
 from kvmesh.v1.indexer_pb2 import Member
@@ -118,6 +118,10 @@ async def run(settings: WorkerSettings) -> None:
         member.address = settings.advertise or rpc.join_address(settings.host, server.port)
         stack.push_async_callback(worker.publisher.withdraw)
         log.info("listening", worker=member.id, grpc=member.address, chunks=len(store.tree.chunks), quota=store.quota)
+
+        preparing = Background()
+        preparing.spawn(worker.archive.prepare())
+        stack.push_async_callback(preparing.cancel)
 
         async def until_stopped() -> None:
             await stop.wait()

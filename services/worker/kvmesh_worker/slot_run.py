@@ -10,6 +10,7 @@ from kvmesh.prefix import Tokens, rewinds
 from kvmesh.tasks import uninterrupted
 from kvmesh_worker import decisions
 from kvmesh_worker.engine import Emit, EngineDown, EngineFacts, Prompt, Request, Usage
+from kvmesh_worker.idle_saves import due_before_the_end
 from kvmesh_worker.slot_cache import SlotCache
 from kvmesh_worker.slots import BOUNDARY_MARGIN, OPENING_TOKENS, Held, Job, Slot
 
@@ -155,7 +156,7 @@ class SlotRun:
         self._measure(usage)
         self._cache.meter.reply.add(1, usage.generate_seconds)
         self._cache.meter.service.add(1, time.monotonic() - job.started)
-        if self._wanted_at_once() and slot.held.unsaved and self._pays(slot.held.saved, slot.held.length):
+        if due_before_the_end(self._cache, slot, stream=self._request.flag("stream")):
             with suppress(EngineDown):
                 await self._cache.save_leased(slot)
         return total
@@ -165,13 +166,6 @@ class SlotRun:
         if (length := self._engine.length(self._slot.id)) is None or not held.namespace:
             return held
         return replace(held, unknown=max(0, length - len(held.tokens))) if length else Held()
-
-    def _wanted_at_once(self) -> bool:
-        """Whether the next request may leave no time for an idle save, and so the reply's end should wait for one."""
-        cache, facts = self._cache, self._engine.facts
-        # It may be for another model. On a shared engine, any other conversation can empty the slot.
-        brief = decisions.saves_ahead(self._slot.held, cache.meter.rates, stalled=len(cache.jobs))
-        return facts.swappable or (facts.shared and cache.crowded and brief and self._request.flag("stream"))
 
     def _finished(self, before: Held, usage: Usage) -> Held:
         prompt, facts = self._prompt, self._engine.facts

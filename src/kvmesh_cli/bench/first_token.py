@@ -14,6 +14,7 @@ TURN_TOKENS = 32
 REPLY_TOKENS = 32
 _STREAM_TOKENS = 256
 _ONE_OFF_TOKENS = 256
+_LONG_TOKENS, _LONG_RUNS = 4096, 3
 
 
 def _peak_memory(pid: int) -> int:
@@ -29,6 +30,7 @@ class FirstToken:
         self.mesh, self.bare = (AttachedMesh if attached else Mesh)(setup), Bare(setup)
         self._setup, self._prose, self._runs = setup, prose, runs
         self._samples = Samples()
+        self._token_seconds = 0.0
 
     def _in_turn(self, run: int) -> list[System]:
         return [self.mesh, self.bare] if run % 2 else [self.bare, self.mesh]
@@ -44,12 +46,16 @@ class FirstToken:
         for run in range(self._runs):
             prompt, again = ([self._prose.message("user", _ONE_OFF_TOKENS)] for _ in range(2))
             for system in self._in_turn(run):
-                await self._timed(f"first token, one-off prompt of {_ONE_OFF_TOKENS}", system, prompt)
+                reply = await self._timed(f"first token, one-off prompt of {_ONE_OFF_TOKENS}", system, prompt)
+                self._token_seconds = reply.compute_seconds / reply.computed
             for system in self._in_turn(run):
                 await system.ask([[self._prose.message("user", _ONE_OFF_TOKENS)]], REPLY_TOKENS)
                 await self._timed("first token, one-off prompt right after another", system, again)
             for count in sorted({1, self._setup.launch.slots}):
                 await self._stream(run, count)
+
+        if self._setup.launch.slots > 1:
+            await self._beside_a_long_prompt(min(tokens, _LONG_TOKENS))
 
         progress(f"Computing {tokens:,} tokens on each side")
         opening = self._prose.message("user", tokens)
@@ -61,6 +67,20 @@ class FirstToken:
                 chats[system] += [reply.as_message(), question]
         await self._restarts(chats)
         return self._samples.rows()
+
+    async def _beside_a_long_prompt(self, tokens: int) -> None:
+        progress("Timing a short prompt beside a long one")
+        for run in range(min(self._runs, _LONG_RUNS)):
+            long, short = ([self._prose.message("user", length)] for length in (tokens, _ONE_OFF_TOKENS))
+            # When the long one has had about the time for an eighth, a quarter or three eighths of it.
+            pause = (run + 1) / 8 * tokens * self._token_seconds
+            for system in self._in_turn(run):
+                running = asyncio.ensure_future(system.ask([long], 1))
+                await asyncio.sleep(pause)
+                replies = *await system.ask([short], 1), *await running
+                for case, reply in zip(("beside a long prompt", "of that long prompt"), replies, strict=True):
+                    self._samples.add(f"first token, {case}", "ms", system.name, 1000 * reply.first_token_seconds)
+                await self.mesh.settle()
 
     async def _stream(self, run: int, count: int) -> None:
         prompts = [[self._prose.message("user", 16)] for _ in range(count)]

@@ -8,6 +8,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from kvmesh_cli.tables import print_table
+
 
 @dataclass(frozen=True)
 class Row:
@@ -54,6 +56,4 @@ def show(rows: list[Row], *, as_json: bool) -> None:
         for name, value in list(row.values.items())[1:]:
             cells[name] += f" ({ours / value:.2f})" if value else ""
         table.add_row(row.measure, row.unit, *(cells.get(name, "") for name in names))
-    console = Console()
-    console.width = console.width if console.is_terminal else 160
-    console.print(table)
+    print_table(table)

@@ -90,8 +90,7 @@ async def measure(mesh: Mesh, prose: Prose, tokens: Tokens, runs: int) -> list[R
             shutil.rmtree(folder)
         await mesh.start()
         await asyncio.sleep(1)
-        size = (await mesh.workers())[0]["store_bytes"]
-        _warm_free_memory(store, size)
+        _warm_free_memory(store, (await mesh.workers())[0]["store_bytes"])
         if run % 2 == 0:
             started, ended = await _move(mesh, tokens)
             size = (await mesh.workers())[1]["store_bytes"]

@@ -9,15 +9,13 @@ from typing import Annotated
 import typer
 
 from kvmesh.errors import SetupError
-from kvmesh_cli import options as o
 from kvmesh_cli.operate import views
 from kvmesh_cli.operate.remote import Router
+from kvmesh_cli.option_groups import grouped
 from kvmesh_cli.options import option
 
 cache = typer.Typer(help="Look into the cache of a running kvmesh, check it, or empty it.", no_args_is_help=True)
 
-Url = Annotated[str | None, option("url", "A router's address.", metavar="URL", show_default="this machine's --port")]
-Port = Annotated[int | None, o.port_option("port", "The router's HTTP port.", show_default=str(o.HTTP_PORT))]
 Json = Annotated[bool, option("json", "Print JSON.")]
 
 
@@ -31,11 +29,9 @@ def _show(view: Callable[[views.Json], None], answer: views.Json, as_json: bool)
         sys.exit(complaint)
 
 
-def status(
-    url: Url = None, port: Port = None, admin_key: o.AdminKey = None, tls_ca: o.TlsCa = None, as_json: Json = False
-) -> None:
+@grouped
+def status(*, router: Router, as_json: Json = False) -> None:
     """Show the workers of a running kvmesh, what it has reused, and why it missed. Exits with 1 if none is ready."""
-    router = Router(url, port, admin_key, tls_ca)
     answer: views.Json = {**router.call("/admin/workers"), "totals": None, "requests": []}
     # These need the indexer, without which requests are still served.
     with suppress(SetupError):
@@ -46,50 +42,43 @@ def status(
 
 
 @cache.command()
-def stats(
-    url: Url = None, port: Port = None, admin_key: o.AdminKey = None, tls_ca: o.TlsCa = None, as_json: Json = False
-) -> None:
+@grouped
+def stats(*, router: Router, as_json: Json = False) -> None:
     """Add up the stores by worker, model and tenant."""
-    _show(views.stats, Router(url, port, admin_key, tls_ca).call("/admin/cache"), as_json)
+    _show(views.stats, router.call("/admin/cache"), as_json)
 
 
 @cache.command()
+@grouped
 def ls(
-    limit: Annotated[int, option("limit", "The most to list.", min=0)] = 50,
-    url: Url = None,
-    port: Port = None,
-    admin_key: o.AdminKey = None,
-    tls_ca: o.TlsCa = None,
-    as_json: Json = False,
+    limit: Annotated[int, option("limit", "The most to list.", min=0)] = 50, *, router: Router, as_json: Json = False
 ) -> None:
     """List the stored sequences, the last used first."""
-    _show(views.sequences, Router(url, port, admin_key, tls_ca).call(f"/admin/cache/sequences?limit={limit}"), as_json)
+    _show(views.sequences, router.call(f"/admin/cache/sequences?limit={limit}"), as_json)
 
 
 @cache.command()
-def verify(
-    url: Url = None, port: Port = None, admin_key: o.AdminKey = None, tls_ca: o.TlsCa = None, as_json: Json = False
-) -> None:
+@grouped
+def verify(*, router: Router, as_json: Json = False) -> None:
     """Check every chunk against its checksum, and drop the damaged ones. Exits with 1 if there were any."""
-    _show(views.verified, answer := Router(url, port, admin_key, tls_ca).call("/admin/cache/verify", {}), as_json)
+    _show(views.verified, answer := router.call("/admin/cache/verify", {}), as_json)
     if any(worker["damaged"] for worker in answer["workers"]):
         raise SetupError("damaged chunks were dropped; their tokens will be computed again")
 
 
 @cache.command()
+@grouped
 def purge(
     # Not from the environment, where KVMESH_MODEL is meant for `up`.
     tenant: Annotated[str | None, typer.Option(help="Its name, its id in `cache stats`, or one of its keys.")] = None,
     model: Annotated[str | None, typer.Option(help="Its name in the API.")] = None,
     everything: Annotated[bool, typer.Option("--all", help="Every tenant and model.")] = False,
-    url: Url = None,
-    port: Port = None,
-    admin_key: o.AdminKey = None,
-    tls_ca: o.TlsCa = None,
+    *,
+    router: Router,
     as_json: Json = False,
 ) -> None:
     """Remove state from every slot, staging folder and store, and from the index. Conversations' histories stay."""
     if everything == (tenant is not None or model is not None):
         raise SetupError("say what to purge: --tenant, --model or both, or else --all")
     wish = {"tenant": tenant and tenant.strip(), "model": model and model.strip(), "all": everything}
-    _show(views.purged, Router(url, port, admin_key, tls_ca).call("/admin/cache/purge", wish), as_json)
+    _show(views.purged, router.call("/admin/cache/purge", wish), as_json)

@@ -17,15 +17,14 @@ def _cell(value: object) -> str:
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    from rich.console import Console
     from rich.table import Table
+
+    from kvmesh_cli.tables import print_table
 
     table = Table(*headings, box=None, pad_edge=False)
     for row in rows:
         table.add_row(*map(_cell, row))
-    console = Console(markup=False, highlight=False, emoji=False)
-    console.width = console.width if console.is_terminal else 200
-    console.print(table)
+    print_table(table)
 
 
 def _duration(seconds: float) -> str:

@@ -6,7 +6,6 @@ import sys
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from rich.console import Console
 from rich.table import Table
 
 from kvmesh.errors import SetupError
@@ -17,6 +16,7 @@ from kvmesh_cli.sizing.planning import mib
 from kvmesh_cli.sizing.release import read_release
 from kvmesh_cli.sizing.search import Trial
 from kvmesh_cli.sizing.trial import Method, generated_tokens, run_trial
+from kvmesh_cli.tables import print_table
 from kvmesh_worker.llama import flags
 from kvmesh_worker.sizing.machine import read_machine
 from kvmesh_worker.sizing.memory import CONTEXT_STEP
@@ -210,6 +210,6 @@ def show(outcome: Outcome) -> None:
             share = f"{speed / trials[0].tokens_per_second:.0%}"
             cells = [f"{best.context:,}", speeds, share, mib(best.memory_bytes), mib(best.vram_bytes)]
         table.add_row(kv_type, *cells, _limit(trials) if outcome.steady(kv_type) else "a busy machine")
-    Console(markup=False, highlight=False, width=120).print(table)
+    print_table(table)
     if outcome.results_file.exists():
         print(f"\n`kvmesh up` and `kvmesh plan` use saved results until you delete {outcome.results_file}")

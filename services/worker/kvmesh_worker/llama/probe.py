@@ -41,8 +41,8 @@ class Probe:
     file_bytes: int = 0
     # How far before the prompt's end the file had a checkpoint of the engine's own; 0 if we can read none.
     last_mark: int = 0
-    # The tokens at the end of a chat's prompt that its next turn does not repeat.
-    dropped_tokens: int = 0
+    # The same, if a chat's next turn repeats the prompt up to there.
+    turn_mark: int = 0
     sketch: bytes = b""
     # A folder that was all but full when the save failed.
     full_folder: Path | None = None
@@ -50,10 +50,6 @@ class Probe:
     @property
     def has_marks(self) -> bool:
         return self.last_mark > 0
-
-    @property
-    def turn_mark(self) -> int:
-        return self.last_mark if self.dropped_tokens <= self.last_mark else 0
 
 
 async def probe_tokens(api: Api) -> Tokens:
@@ -88,7 +84,7 @@ async def run_probe(api: Api, staging: Staging, slot: int = 0) -> Probe:
             folder = staged.path.resolve().parent
             await api.save(slot, staged.path)
             probe = await in_thread(examine, staged.path, tokens, probe)
-        return replace(probe, dropped_tokens=await _dropped_tokens(api)) if probe.has_marks else probe
+        return probe if probe.layout and probe.layout.rewinds else await _with_turns(api, probe)
     except (StateRefused, UnknownLayout, OSError) as error:
         log.warning("this engine is served without the chunk store", reason=str(error))
         return replace(probe, full_folder=folder if folder and not has_room(folder) else None)
@@ -127,13 +123,14 @@ async def _header_tokens(api: Api) -> int:
     return 0
 
 
-async def _dropped_tokens(api: Api) -> int:
-    """Templates open a reply's reasoning, or write an empty one, and leave that out of the history."""
-    dropped = []
+async def _with_turns(api: Api, probe: Probe) -> Probe:
+    """Learns how much of a prompt's end the next turn drops, such as the opening of the reply's reasoning."""
+    dropped = 0
     try:
         for thinking in (True, False):
-            body = {"chat_template_kwargs": {"enable_thinking": thinking}}
-            dropped.append(await _beyond(api, {**body, "messages": SAMPLE_CHAT[:1]}, {**body, "messages": SAMPLE_CHAT}))
+            chat = {"chat_template_kwargs": {"enable_thinking": thinking}, "messages": SAMPLE_CHAT}
+            dropped = max(dropped, await _beyond(api, {**chat, "messages": SAMPLE_CHAT[:1]}, chat))
     except ApiError:
-        return TOKENS
-    return max(dropped)
+        return probe
+    turn_mark = probe.last_mark if dropped <= probe.last_mark else 0
+    return replace(probe, header_tokens=max(probe.header_tokens, dropped), turn_mark=turn_mark)
