@@ -3,6 +3,7 @@
 import asyncio
 import time
 
+from kvmesh.prefix import Tokens
 from kvmesh_worker import decisions
 from kvmesh_worker.engine import EngineDown
 from kvmesh_worker.slot_cache import SlotCache
@@ -27,11 +28,11 @@ def _next_save(cache: SlotCache) -> tuple[Slot, float] | None:
     idle = sorted((slot for slot in cache.slots if not slot.job), key=lambda slot: slot.used)
     if not (unsaved := [slot for slot in idle if slot.held.unsaved]):
         return None
-    # One slot is kept ready for the next conversation.
-    wanted_soon = cache.crowded and (unsaved == idle or cache.engine.facts.shared)
-    replying = all(job.replying_since for job in jobs)
-    if wanted_soon and replying and decisions.saves_ahead(unsaved[0].held, rates, stalled=len(jobs)):
-        return unsaved[0], 0
+    if cache.crowded and all(job.replying_since for job in jobs):
+        # The slot that the next conversation will take is kept ready for it. A shared engine may take any.
+        wanted = unsaved[0] if cache.engine.facts.shared else cache.choose(b"", Tokens(), 0)
+        if wanted.held.unsaved and decisions.saves_ahead(wanted.held, rates, stalled=len(jobs)):
+            return wanted, 0
     worthwhile = (s for s in unsaved if not jobs or decisions.saves_in_passing(s.held, rates, stalled=len(jobs)))
     if not (slot := next(worthwhile, None)):
         return None
