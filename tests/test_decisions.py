@@ -133,7 +133,9 @@ def test_a_long_prompt_gives_way_to_a_short_one_but_not_for_ever():
     assert pause(long, now=11) == 0
     short.asked, long.gave_way = None, CPU.compute(0, 4000) / 2
     assert pause(long) == 0
-    short.replying_since, long.gave_way = 9, 0
+    long.reused, long.done, long.gave_way = 3000, 3000, 0
+    assert pause(long) == CPU.compute(3000, 4000) / 2
+    short.replying_since = 9
     assert pause(long) == 0
 
 

@@ -15,7 +15,7 @@ _STEP_TOKENS = 512
 _STEP_SECONDS = 1.0
 # What running replies may lose, in all, to a save that could have waited.
 _LONGEST_PAUSE = 0.25
-# Of the time to compute a whole prompt: the most that it waits for shorter ones.
+# Of the time to compute a prompt's new tokens: the most that it waits for shorter ones.
 _GIVING_WAY_SHARE = 0.5
 # Many prompts are never followed by a second turn.
 _SECOND_TURN_CHANCE = 0.5
@@ -92,7 +92,7 @@ def giving_way(job: Job, jobs: Sequence[Job], rates: Rates, now: float) -> float
         return each.asked + _STEP_SECONDS / 4 + each.prompt_seconds(rates) - now if each.asked else math.inf
 
     shorter = (each for each in jobs if not each.replying_since and delay(each) < delay(job))
-    allowance = _GIVING_WAY_SHARE * rates.compute(0, len(job.prompt)) - job.gave_way
+    allowance = _GIVING_WAY_SHARE * rates.compute(job.reused, len(job.prompt)) - job.gave_way
     return max(0, min(allowance, max(map(expected_in, shorter), default=0)))
 
 

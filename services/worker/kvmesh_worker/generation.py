@@ -152,7 +152,7 @@ class Generation:
             self.trail.accepted()
             return detour
         job.done = job.step_end = max(resident, stored)
-        stops = [] if rewinds(namespace) else [job.limit]
+        stops = [job.limit] if cache.stops_at_limit(job) else []
         job.pauses = cache.step_end(job, stops) is not None
         # Nothing is awaited between looking at the other jobs and adding ours, so a common prefix has one leader.
         async with cache.lease(slot, job):

@@ -98,6 +98,10 @@ class SlotCache:
             if held.unsaved and not slot.job and worthwhile:
                 await self.save(slot)
 
+    def stops_at_limit(self, job: Job) -> bool:
+        """Whether the turn gets its checkpoint only if a step ends there."""
+        return not (rewinds(job.namespace) or self.engine.facts.turn_mark)
+
     def step_end(self, job: Job, stops: list[int]) -> int | None:
         if self.engine.facts.shared:
             # A part of the prompt would cut back what such an engine holds of the whole.
@@ -106,7 +110,8 @@ class SlotCache:
 
     async def give_way(self, job: Job) -> None:
         while seconds := decisions.giving_way(job, self.jobs, self.meter.rates, started := time.monotonic()):
-            await self.changed.wait(seconds)
+            # The others' estimates also change without notice.
+            await self.changed.wait(min(seconds, 0.05))
             job.gave_way += time.monotonic() - started
 
     async def refresh(self, *, wake: bool = True) -> None:

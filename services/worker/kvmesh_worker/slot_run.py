@@ -44,7 +44,7 @@ class SlotRun:
         await cache.protect(slot, self._namespace, wanted)
         await cache.serve_forks(slot, job)
         restored = bool(job.prompt) and await cache.restore(slot, self._namespace, wanted)
-        job.done = job.step_end = slot.held.usable(self._namespace, wanted)
+        job.reused = job.done = job.step_end = slot.held.usable(self._namespace, wanted)
         return restored
 
     async def _anchors(self, fork: int) -> list[int]:
@@ -70,8 +70,7 @@ class SlotRun:
         cache, slot, job = self._cache, self._slot, self._job
         anchors, media = await self._anchors(fork), self._prompt.media
         # Beyond the limit there is an image, or state that cannot be taken back.
-        unmarked = not (rewinds(self._namespace) or self._engine.facts.turn_mark)
-        stops = [*anchors, job.limit] if warm or media or unmarked else anchors
+        stops = [*anchors, job.limit] if warm or media or cache.stops_at_limit(job) else anchors
         while end := cache.step_end(job, stops + [len(fork.tokens) for fork in job.forks]):
             job.step_end, job.pauses = end, True
             await cache.give_way(job)

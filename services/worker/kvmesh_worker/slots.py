@@ -95,7 +95,8 @@ class Job:
     prompt: Tokens = field(default_factory=Tokens)
     # The last position of the prompt at which its state can be saved for others.
     limit: int = 0
-    # Prompt tokens that are in the slot, and will be after the running step.
+    # Prompt tokens that were in the slot before the first step, that are now, and that will be after the running step.
+    reused: int = 0
     done: int = 0
     step_end: int = 0
     reply_seconds: float = 0

@@ -1,5 +1,6 @@
 """Sends timed chat requests, made of real text."""
 
+import math
 import random
 import time
 from collections.abc import AsyncIterator, Sequence
@@ -47,7 +48,7 @@ class Reply:
     reused: int
     generated: int
     # By the engine's own account, where the server gives one.
-    compute_seconds: float = 0
+    compute_seconds: float = math.nan
 
     @property
     def waited_seconds(self) -> float:
@@ -106,7 +107,7 @@ class Client:
             raise SetupError(f"the stream from {url} broke off")
         reused = (usage.get("prompt_tokens_details") or {}).get("cached_tokens") or 0
         counts = usage["prompt_tokens"] - reused, reused, usage["completion_tokens"]
-        return Reply(text, sent, arrivals, *counts, timings.get("prompt_ms", 0) / 1000)
+        return Reply(text, sent, arrivals, *counts, timings.get("prompt_ms", math.nan) / 1000)
 
     async def attempt(self, url: str, messages: Messages, max_tokens: int, **fields: object) -> Reply:
         """As `chat`, but a failure is a reply without arrivals."""

@@ -7,6 +7,7 @@ from pathlib import Path
 import psutil
 
 from kvmesh_cli.bench.client import Messages, Prose, Reply, tokens_a_second
+from kvmesh_cli.bench.disk import warm_free_memory
 from kvmesh_cli.bench.report import Row, Samples, progress
 from kvmesh_cli.bench.systems import AttachedMesh, Bare, Mesh, Setup, System
 
@@ -114,6 +115,7 @@ class FirstToken:
             )
 
             source, copy = self._setup.scratch / "state", self._setup.scratch / "copy"
+            warm_free_memory(copy.parent, size)
             started = time.perf_counter()
             await (await asyncio.create_subprocess_exec("cp", source, copy)).wait()
             await engine.slot_action(0, "restore", copy.name)

@@ -64,5 +64,6 @@ class Limit(Bare):
         )
         for place in places:
             await self._snapshot(*place)
-        replies[0] = replace(replies[0], computed=replies[0].computed + computed)
-        return [replace(r, sent=r.sent - seconds, compute_seconds=r.compute_seconds + seconds) for r in replies]
+        first = replies[0]
+        replies[0] = replace(first, computed=first.computed + computed, compute_seconds=first.compute_seconds + seconds)
+        return [replace(reply, sent=reply.sent - seconds) for reply in replies]

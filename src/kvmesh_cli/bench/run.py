@@ -38,9 +38,9 @@ class Bench:
 @dataclass(frozen=True)
 class _Calibration:
     characters_a_token: float
-    # Of a short state, with and without what does not grow with the tokens.
-    token_bytes: int
+    # Of a state: for each token, and what does not grow with them.
     row_bytes: int
+    fixed_bytes: int
     # A prompt of the benchmark's length.
     prompt: Tokens
 
@@ -65,13 +65,13 @@ async def _calibrate(setup: Setup, bench: Bench) -> _Calibration:
         saved = await engine.slot_action(0, "save", "sample")
     finally:
         await engine.stop()
-    token_bytes = saved["n_written"] // saved["n_saved"]
     with (setup.scratch / "sample").open("rb") as file:
         try:
             row_bytes = parse(file.fileno()).layout.token_bytes
         except UnknownLayout:
-            row_bytes = token_bytes
-    return _Calibration(len(sample["content"]) / len(tokens), token_bytes, row_bytes, Tokens.of(tokens[: bench.tokens]))
+            row_bytes = saved["n_written"] // saved["n_saved"]
+    fixed_bytes = saved["n_written"] - saved["n_saved"] * row_bytes
+    return _Calibration(len(sample["content"]) / len(tokens), row_bytes, fixed_bytes, Tokens.of(tokens[: bench.tokens]))
 
 
 @asynccontextmanager
@@ -107,7 +107,10 @@ async def mix(bench: Bench, turns: int, sglang_router: Path | None, hearth: Path
                 async with _running(system):
                     each = workloads.Mix(system, prose, shape, replies)
                     await each.undisturbed()
-                    await each.disturbed(system, found.token_bytes)
+                    await each.disturbed(system, found.row_bytes, found.fixed_bytes)
+                # The limit's snapshots would leave the next system less memory.
+                for file in setup.scratch.iterdir():
+                    file.unlink()
                 on_disk.add("stored", "MB", system.name, disk.stored_bytes(system.folder) / 1e6)
                 on_disk.add("written", "MB", system.name, (disk.written_bytes() - before) / 1e6)
             bounds = {

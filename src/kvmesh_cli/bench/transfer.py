@@ -3,10 +3,8 @@
 import asyncio
 import shutil
 import socket
-import tempfile
 import time
 from contextlib import nullcontext
-from itertools import repeat
 from pathlib import Path
 from statistics import median
 
@@ -17,6 +15,7 @@ from kvmesh.trust import Trust, read_secret
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh.v1.worker_pb2_grpc import WorkerStub
 from kvmesh_cli.bench.client import Prose
+from kvmesh_cli.bench.disk import warm_free_memory
 from kvmesh_cli.bench.report import Row, progress
 from kvmesh_cli.bench.systems import Mesh
 from kvmesh_cli.options import LOOPBACK
@@ -24,17 +23,11 @@ from kvmesh_cli.options import LOOPBACK
 _BLOCK = 1 << 20
 
 
-def _warm_free_memory(folder: Path, size: int) -> None:
-    """A virtual machine can take ten times as long to write to memory that has lain free for a few seconds."""
-    with tempfile.TemporaryFile(dir=folder) as file:
-        file.writelines(repeat(b"k" * _BLOCK, 2 * size // _BLOCK))
-
-
 async def _socket_rate(size: int, file: Path | None = None) -> float:
     """Bytes a second from one thread's memory to another's, and on into `file` if there is one."""
     blocks = max(1, size // _BLOCK)
     if file:
-        _warm_free_memory(file.parent, size)
+        warm_free_memory(file.parent, size)
     with (
         socket.create_server((LOOPBACK, 0)) as listener,
         socket.create_connection(listener.getsockname()) as sender,
@@ -90,7 +83,7 @@ async def measure(mesh: Mesh, prose: Prose, tokens: Tokens, runs: int) -> list[R
             shutil.rmtree(folder)
         await mesh.start()
         await asyncio.sleep(1)
-        _warm_free_memory(store, (await mesh.workers())[0]["store_bytes"])
+        warm_free_memory(store, (await mesh.workers())[0]["store_bytes"])
         if run % 2 == 0:
             started, ended = await _move(mesh, tokens)
             size = (await mesh.workers())[1]["store_bytes"]

@@ -1,5 +1,6 @@
 """A seeded mix of workloads, which each system runs from an empty cache."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from statistics import mean
@@ -54,7 +55,8 @@ class Replies:
         for (measure, unit), figure in _MEASURES.items():
             for workload, by_system in {**self._replies, _WHOLE_MIX: self._all}.items():
                 answered = {name: [r for r in replies if r.arrivals] for name, replies in by_system.items()}
-                if values := {name: figure(replies) for name, replies in answered.items() if replies}:
+                figures = {name: figure(replies) for name, replies in answered.items() if replies}
+                if values := {name: value for name, value in figures.items() if not math.isnan(value)}:
                     rows.append(Row(f"{workload}: {measure}", unit, values))
         failures = {name: float(sum(not reply.arrivals for reply in replies)) for name, replies in self._all.items()}
         return [*rows, Row(f"{_WHOLE_MIX}: failures", "requests", failures)]
@@ -85,7 +87,7 @@ class Mix:
         await self._turns("sub-agents fan out", [[document] for _ in range(self._slots)], together=self._slots)
         await self._turns("one-off prompts", [[] for _ in range(self._slots)])
 
-    async def disturbed(self, system: System, token_bytes: int) -> None:
+    async def disturbed(self, system: System, row_bytes: int, fixed_bytes: int) -> None:
         engines = system.setup.engines
         share = len(self._agents) // engines
         for engine in range(engines if engines > 1 else 0):
@@ -94,6 +96,7 @@ class Mix:
             await system.put_back(engine)
         await system.stop()
         # Memory for about one idle conversation an engine stands for a fleet with more of them than its memory holds.
-        await system.start(ram_cache=max(1 << 20, int(2.5 * self._tokens * token_bytes)))
+        tokens = self._tokens * (2.25 + self._rounds / 8)
+        await system.start(ram_cache=max(1 << 20, int(tokens * row_bytes + 1.5 * fixed_bytes)))
         await self._turns("after a restart", self._agents)
         await self._turns("past the RAM cache", self._agents)

@@ -24,6 +24,10 @@ log = structlog.get_logger()
 # made of exactly these tokens.
 TOKENS = 64
 TEXT = "".join(f"Line {number}: the {word} is ready. " for number, word in enumerate(["cache", "river", "plan"] * 12))
+_TOOL = {
+    "type": "function",
+    "function": {"name": "wait", "description": "Waits.", "parameters": {"type": "object", "properties": {}}},
+}
 _FILE_BYTES = 1 << 20
 # The probe of a large model, with its checkpoints, fits in this.
 _ROOM_BYTES = 1 << 30
@@ -123,14 +127,19 @@ async def _header_tokens(api: Api) -> int:
     return 0
 
 
+async def _dropped(api: Api, **fields: object) -> int:
+    """The tokens at the end of a prompt that the next turn leaves out, such as the opening of the reply's reasoning."""
+    counts = []
+    for thinking in (True, False):
+        chat = {**fields, "chat_template_kwargs": {"enable_thinking": thinking}, "messages": SAMPLE_CHAT}
+        counts.append(await _beyond(api, {**chat, "messages": SAMPLE_CHAT[:1]}, chat))
+    return max(counts)
+
+
 async def _with_turns(api: Api, probe: Probe) -> Probe:
-    """Learns how much of a prompt's end the next turn drops, such as the opening of the reply's reasoning."""
-    dropped = 0
-    try:
-        for thinking in (True, False):
-            chat = {"chat_template_kwargs": {"enable_thinking": thinking}, "messages": SAMPLE_CHAT}
-            dropped = max(dropped, await _beyond(api, {**chat, "messages": SAMPLE_CHAT[:1]}, chat))
-    except ApiError:
-        return probe
-    turn_mark = probe.last_mark if dropped <= probe.last_mark else 0
-    return replace(probe, header_tokens=max(probe.header_tokens, dropped), turn_mark=turn_mark)
+    with suppress(ApiError):
+        dropped = await _dropped(api)
+        probe = replace(probe, header_tokens=max(probe.header_tokens, dropped))
+        if probe.has_marks and max(dropped, await _dropped(api, tools=[_TOOL])) <= probe.last_mark:
+            return replace(probe, turn_mark=probe.last_mark)
+    return probe
