@@ -80,6 +80,8 @@ def test_purging_a_tenant_removes_all_of_its_state_and_none_of_another(mesh, bar
 
 
 def test_the_listings_agree_with_the_files(mesh):
+    # A sequence counts as used when it is saved.
+    settle(mesh)
     length = chat(mesh, "ann-key", [system("listed", 150), user(1)])["usage"]["prompt_tokens"]
     settle(mesh)
     stats, (newest,) = ask(mesh, "cache", "stats"), ask(mesh, "cache", "ls", "--limit", "1")["sequences"]

@@ -117,6 +117,9 @@ class Peers:
             except grpc.aio.AioRpcError:
                 return pb.Recollection()
 
+        if not self._publisher.peers and self._publisher.reachable:
+            # One may have started since the last heartbeat.
+            await self._claim(b"")
         return await asyncio.gather(*map(ask, self._publisher.peers))
 
     async def _claim(self, names: bytes) -> dict[str, Holdings]:

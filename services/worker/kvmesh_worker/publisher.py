@@ -22,8 +22,6 @@ _LEASE_MS = 10_000
 _HEARTBEAT_SECONDS = 1
 # Changes gather for this long, which also keeps the work away from a request's first token.
 _GATHER_SECONDS = 0.05
-# A worker without peers is not looked up.
-_ALONE_SECONDS = 0.5
 _BATCH_NAMES = 20_000
 
 InSlots = Callable[[], tuple[set[Name], set[Name]]]
@@ -103,8 +101,10 @@ class Publisher:
                 await asyncio.sleep(0.25)
                 continue
             self.reachable, failures = True, 0
-            await changed.wait(_HEARTBEAT_SECONDS, since=seen)
-            await asyncio.sleep(_GATHER_SECONDS if self.peers else _ALONE_SECONDS)
+            if self.peers:
+                await changed.wait(_HEARTBEAT_SECONDS, since=seen)
+            # A worker without peers is not looked up, so its changes can wait.
+            await asyncio.sleep(_GATHER_SECONDS if self.peers else _HEARTBEAT_SECONDS)
 
     async def withdraw(self) -> None:
         with suppress(grpc.aio.AioRpcError):
