@@ -111,6 +111,15 @@ def test_a_turn_goes_back_to_its_idle_worker_and_a_branch_is_placed_afresh(fleet
     assert "was expected to take" in turn([*conversations[first], user("branch")])["placement"]
 
 
+def test_a_conversation_that_outgrows_its_worker_moves_to_a_longer_context(fleet, ledger):
+    fleet.add_worker(ctx=1024)
+    roomy, messages = fleet.add_worker(), [user(1, 270)]
+    order(router := fleet.add_router().ready(), roomy, "drain")
+    ledger.turn(router, messages)
+    order(router, roomy, "resume")
+    assert ledger.turn(router, [*messages, user(2, 80)])["usage"]["prompt_tokens"] > 1024
+
+
 def test_state_that_exists_only_in_a_peers_slot_is_fetched(fleet, ledger):
     fleet.add_worker()
     second = fleet.add_worker()

@@ -118,7 +118,7 @@ class Dispatch:
         link, slot = slots[lengths.index(max(lengths))]
         if len(candidates) > 1 and not link.keeps_conversations:
             unhindered = link.status.backlog_seconds <= slot.tokens * link.status.rates.restore
-            if slot.busy or link.free_slots < 1 or not (unhindered and self._may_stay(link, candidates)):
+            if slot.busy or link.free_slots < 1 or not (unhindered and self._may_stay(link, slot.tokens, candidates)):
                 return None
             message.max_wait_seconds = 0
         message.previous_turn = slot.turn
@@ -126,13 +126,17 @@ class Dispatch:
 
     def _idle_home(self, candidates: list[Link]) -> Link | None:
         """The worker that ran the previous turn, if it has nothing to do. It can fetch whatever it has lost since."""
-        home = self._fleet.links.get(self._previous.worker) if self._previous else None
-        idle = home and home in candidates and home.status.storage and home.free_slots == home.at_once
-        return home if home and idle and self._may_stay(home, candidates) else None
+        if not (previous := self._previous) or not (home := self._fleet.links.get(previous.worker)):
+            return None
+        idle = home in candidates and home.status.storage and home.free_slots == home.at_once
+        return home if idle and self._may_stay(home, previous.tokens, candidates) else None
 
-    def _may_stay(self, home: Link, candidates: list[Link]) -> bool:
-        """Whether a turn can go where its conversation is, without being rendered and placed."""
-        return not (self._busy or self._moving_to or any(link.outdoes(home) for link in candidates))
+    def _may_stay(self, home: Link, tokens: int, candidates: list[Link]) -> bool:
+        """Whether a turn can go where `tokens` of its conversation are, without being rendered and placed."""
+        assert self._task.transcript
+        # No token is shorter than a byte.
+        most = tokens + self._task.transcript.most_new_bytes
+        return not (self._busy or self._moving_to or any(link.outdoes(home, most) for link in candidates))
 
     async def _locate(self, renderer: Link) -> None:
         if not self._task.renderable:

@@ -94,11 +94,11 @@ class Link:
         idle = self.at_once - sum(slot.busy for slot in self.status.slots)
         return idle - self.status.queued - sum(not sent.counted for sent in self.sent)
 
-    def outdoes(self, other: "Link") -> bool:
-        """Whether a conversation may be better off here, although the other holds it."""
+    def outdoes(self, other: "Link", most_tokens: int) -> bool:
+        """Whether a prompt of up to that length may be better off here, although the other holds its conversation."""
         ours, theirs = self.status, other.status
         faster = _CLEARLY_FASTER * sum(ours.rates.prefill[:1]) < sum(theirs.rates.prefill[:1])
-        return faster or ours.context > theirs.context
+        return faster or theirs.context < min(ours.context, most_tokens + 1)
 
     def avoid(self) -> None:
         self.avoid_until = time.monotonic() + 0.5

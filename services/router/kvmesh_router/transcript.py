@@ -52,6 +52,11 @@ class Transcript:
     def turn(self) -> bytes:
         return self._turn(len(self.text))
 
+    @property
+    def most_new_bytes(self) -> int:
+        """That it may add to a turn which it follows."""
+        return max(_NEW_BYTES, int(len(self.text) * _NEW_SHARE))
+
     def predecessor(self) -> bytes:
         """The turn that was answered by this one's last reply, if little has been added since."""
         return turn if self.previous_end and self.follows(turn := self._turn(self.previous_end)) else b""
@@ -59,7 +64,7 @@ class Transcript:
     def follows(self, turn: bytes, *, any_length: bool = False) -> int:
         """The length of that turn if this one repeats or directly continues it, else 0."""
         length, size = int.from_bytes(turn[:4], "little"), len(self.text)
-        shortest = max(self.previous_end, 0 if any_length else size - max(_NEW_BYTES, size * _NEW_SHARE))
+        shortest = max(self.previous_end, 0 if any_length else size - self.most_new_bytes)
         return length if shortest <= length <= size and turn == self._turn(length) else 0
 
 
