@@ -1,5 +1,6 @@
 """gRPC servers and channels as every service makes them: token, TLS, health, reflection, request ids and traces."""
 
+import asyncio
 import errno
 import hmac
 import inspect
@@ -215,3 +216,5 @@ async def serve(
         yield running
     finally:
         await server.stop(grace=0.2)
+        # The calls that it has cancelled learn of that a moment later, and print a traceback if the loop ends first.
+        await asyncio.sleep(0.02)
