@@ -11,7 +11,7 @@ import structlog
 
 from kvmesh.prefix import Name, Tokens, rewinds
 from kvmesh.tasks import Background, in_thread, uninterrupted
-from kvmesh_worker.engine import Engine, EngineDown, EngineFacts, StateRefused
+from kvmesh_worker.engine import Engine, EngineDown, EngineFacts, SlotTaken, StateRefused
 from kvmesh_worker.meter import Meter
 from kvmesh_worker.owners import Owners
 from kvmesh_worker.slot_file import parse
@@ -119,6 +119,9 @@ class Archive:
                 meter.saved(length, file.size, seconds)
                 slot.held = replace(held, tokens=parsed.tokens, unknown=0, prompt_end=prompt_end, saved=length)
                 self._cuts.spawn(self._cut(slot.held, file, parsed, anchor, stack.pop_all()))
+        except SlotTaken as error:
+            # The state stays ours, since its next turn may find it in the server's own cache.
+            log.info("could not save a slot", slot=slot.id, reason=str(error))
         except _FAULTS as error:
             log.warning("could not save a slot", slot=slot.id, reason=str(error))
             # If we cannot learn what it holds, and the engine cannot go back in it, a checkpoint is the safer start.

@@ -23,6 +23,13 @@ class StateRefused(Exception):
     """The engine is alive, but a save or restore failed."""
 
 
+class SlotTaken(StateRefused):
+    """A shared engine has given the slot to another request. It is among the `lost_slots` from then on."""
+
+    def __str__(self) -> str:
+        return "the server has given the slot to another request"
+
+
 @dataclass(frozen=True)
 class Request:
     """A request for one choice. Values stay exactly as the client wrote them."""

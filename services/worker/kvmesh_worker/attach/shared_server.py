@@ -20,7 +20,7 @@ from kvmesh.errors import ApiError
 from kvmesh.prefix import Tokens, rewinds
 from kvmesh.tasks import in_thread, race
 from kvmesh_worker.attach.remote import TAG_FIELD, RemoteApi, tag_of
-from kvmesh_worker.engine import Emit, EngineDown, Request, StateRefused, Usage
+from kvmesh_worker.engine import Emit, EngineDown, Request, SlotTaken, StateRefused, Usage
 from kvmesh_worker.llama.adapter import LlamaServer
 from kvmesh_worker.llama.identity import signature
 from kvmesh_worker.llama.replies import Json
@@ -212,7 +212,7 @@ class SharedServer(LlamaServer):
         if (claim and claim.place is None) or time.monotonic() > self.sight.when + _FRESH_SECONDS:
             await self._look()
         if slot not in self.sight.claims:
-            raise StateRefused("the server has given the slot to another request")
+            raise SlotTaken
         return self._place(slot)
 
     async def save(self, slot: int, file: Path) -> float:
@@ -221,7 +221,8 @@ class SharedServer(LlamaServer):
         # Another client's request may have come first. b9222 answers 200 to a failed save, so check the size.
         await self._look(wake=not self.facts.swappable)
         if not (claim := self.sight.claims.get(slot)) or claim.place != place or not reply["n_saved"]:
-            raise StateRefused("the server has given the slot to another request")
+            self.sight.claims.pop(slot, None)
+            raise SlotTaken
         if not reply["n_written"] or (not self.facts.snapshots and reply["n_written"] != file.stat().st_size):
             raise StateRefused("the server wrote an incomplete file")
         return float(reply["timings"]["save_ms"]) / 1000
