@@ -35,9 +35,9 @@ def attach(start, redis_program, tmp_path):
     return attach
 
 
-def turn(ledger, mesh, messages, after=lambda: None, **fields):
+def turn(ledger, mesh, messages, after=lambda: None, spare=SPARE, **fields):
     messages.append(user((len(messages), messages), 20))
-    reply = ledger.turn(mesh, messages, spare=SPARE, **fields)
+    reply = ledger.turn(mesh, messages, spare=spare, **fields)
     after()
     assert matches_cold_run(reply, messages[:-1], ledger.bare)
     return reply
@@ -59,6 +59,8 @@ def test_conversations_survive_other_clients_and_restarts_but_not_other_weights(
         turn(ledger, mesh, messages)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda messages: turn(ledger, mesh, messages), conversations))
+    # Among requests that run at once, the server can empty a slot before it is saved.
+    turn(ledger, mesh, conversations[0], spare=None)
     saved(mesh)
     for number in range(4):
         server.chat([user(("another client", number), 100)], id_slot=number)
