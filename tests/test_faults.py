@@ -110,7 +110,8 @@ def test_routers_keep_serving_without_the_index_and_workers_publish_again(fleet,
     ledger.turn(router, messages)
     getattr(fleet, part).stop(signal.SIGKILL)
     for number in range(3):
-        messages.append(user(number))
+        # A long turn is placed like a new prompt.
+        messages.append(user(number, 300 if number else 20))
         ledger.turn(router, messages)
         assert router.chat([user(("other", number))])["choices"]
     getattr(fleet, part).start()

@@ -65,5 +65,7 @@ def test_the_engines_statistics_reach_the_router(mesh):
 def test_a_conversation_resumes_from_the_store_after_a_restart(mesh):
     messages, first = second_turn(mesh, "restarting")
     text, resumed = ask(mesh.restart(), messages)
-    assert (resumed["source"], resumed["reused_tokens"] >= first["prompt_tokens"]) == ("store", True)
+    # It may be placed on the other worker, which then reads its peer's store.
+    assert resumed["source"] in ("store", "peer")
+    assert resumed["reused_tokens"] >= first["prompt_tokens"]
     assert text == cold(mesh, messages)

@@ -30,6 +30,7 @@ MOST_FAILURES = 4
 _MOST_BUSY = 3
 _RESIDENT = "It had the previous turn in a slot."
 _HOME = "It ran the previous turn, and was idle."
+_UNINDEXED = "It ran the previous turn, and the index was out of reach."
 _ONLY = "It was the only worker that could take the request."
 _EMPTIEST = "Its engine held the fewest conversations."
 _MOVED = "Its slot came free while the request queued elsewhere."
@@ -55,13 +56,14 @@ class Dispatch:
         self._rendering: pb.Rendering | None = None
         self._renderer = b""
         self._tokens = Tokens()
-        self._holdings: dict[str, Holdings] = {}
+        # None if the index did not answer.
+        self._holdings: dict[str, Holdings] | None = {}
         self._full: set[str] = set()
         self._busy = 0
         self._answering = False
         # A worker with a free slot, for which the request has left a queue.
         self._moving_to: Link | None = None
-        self._previous = fleet.last_turns.pop(task.transcript.predecessor(), None) if task.transcript else None
+        self._previous = fleet.last_turns.pop(task.transcript.predecessor, None) if task.transcript else None
 
     async def run(self) -> tuple[str, pb.Outcome]:
         """Returns the worker's id and its account. Raises ApiError."""
@@ -124,9 +126,19 @@ class Dispatch:
         message.previous_turn = slot.turn
         return link
 
+    @property
+    def _home(self) -> Link | None:
+        """The worker that ran the previous turn."""
+        return self._fleet.links.get(self._previous.worker) if self._previous else None
+
+    def _bound_to(self, link: Link) -> bool:
+        """Without the index no state moves, so a conversation stays where it is."""
+        return self._holdings is None and link is self._home
+
     def _idle_home(self, candidates: list[Link]) -> Link | None:
-        """The worker that ran the previous turn, if it has nothing to do. It can fetch whatever it has lost since."""
-        if not (previous := self._previous) or not (home := self._fleet.links.get(previous.worker)):
+        """It can fetch whatever it has lost since the previous turn."""
+        previous, home, transcript = self._previous, self._home, self._task.transcript
+        if not (previous and home and transcript and transcript.adds_little):
             return None
         idle = home in candidates and home.status.storage and home.free_slots == home.at_once
         return home if idle and self._may_stay(home, previous.tokens, candidates) else None
@@ -153,10 +165,8 @@ class Dispatch:
             self._holdings = await self._fleet.lookup(namespaces, self._task.scope, self._tokens)
 
     def _facts(self) -> dict[Link, placement.WorkerFacts]:
-        links = (link for link in self._fleet.links.values() if link.connected)
-        return {
-            link: link.facts(self._task.scope, self._tokens, self._holdings.get(link.id, Holdings())) for link in links
-        }
+        links, holdings = (link for link in self._fleet.links.values() if link.connected), self._holdings or {}
+        return {link: link.facts(self._task.scope, self._tokens, holdings.get(link.id, Holdings())) for link in links}
 
     def _fitting(self, candidates: list[Link]) -> list[Link]:
         """If the prompt fits nowhere, the worker with the longest context says so."""
@@ -165,11 +175,11 @@ class Dispatch:
 
     def _place(self, candidates: list[Link], message: pb.GenerateRequest) -> tuple[Link, Sent]:
         facts, candidates = self._facts(), self._fitting(candidates)
-        if self._moving_to in candidates:
-            candidates = [self._moving_to]
-        ranking = placement.place([facts[link] for link in candidates], list(facts.values()), len(self._tokens))
+        settled = [link for link in candidates if link is self._moving_to or self._bound_to(link)][:1]
+        ranking = placement.place([facts[link] for link in settled or candidates], [*facts.values()], len(self._tokens))
         link = self._fleet.links[ranking[0].worker]
-        self._progress.placement = _MOVED if link is self._moving_to else _reason(ranking, facts[link])
+        reason = _UNINDEXED if settled else _reason(ranking, facts[link])
+        self._progress.placement = _MOVED if link is self._moving_to else reason
         if (wait := placement.longest_wait(ranking)) is not None and self._busy < _MOST_BUSY:
             message.max_wait_seconds = wait
         return link, Sent(self._task.scope, self._tokens, ranking[0].compute, time.monotonic() + ranking[0].seconds)
@@ -241,7 +251,7 @@ class Dispatch:
         links = (link for link in self._fleet.links.values() if link.status.model == current.status.model)
         free = [link for link in links if link is not current and link.usable and link.free_slots > 0]
         free = [link for link in free if link.status.context > len(self._tokens)]
-        if not (free and current.connected) or current.keeps_conversations:
+        if not (free and current.connected) or current.keeps_conversations or self._bound_to(current):
             return None
         facts = self._facts()
         options = [replace(facts[current], wait=wait), *(facts[link] for link in free)]

@@ -2,7 +2,6 @@
 
 import asyncio
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -18,6 +17,7 @@ from kvmesh.tasks import Background, Notifier
 from kvmesh.trust import Trust
 from kvmesh.v1 import indexer_pb2
 from kvmesh.v1 import worker_pb2 as pb
+from kvmesh.v1.indexer_pb2 import Holdings
 from kvmesh.v1.indexer_pb2_grpc import IndexerStub
 from kvmesh.v1.worker_pb2_grpc import WorkerStub
 from kvmesh_router.placement import WorkerFacts
@@ -107,7 +107,7 @@ class Link:
         if (status.worker.epoch, status.sequence) > (self.status.worker.epoch, self.status.sequence):
             self.status = status
 
-    def facts(self, scope: Scope, tokens: Tokens, holdings: indexer_pb2.Holdings) -> WorkerFacts:
+    def facts(self, scope: Scope, tokens: Tokens, holdings: Holdings) -> WorkerFacts:
         status, free = self.status, self.free_slots
         uncounted = [sent for sent in self.sent if not sent.counted]
         shared = (sent.tokens.shared_with(tokens) for sent in self.sent if sent.scope == scope)
@@ -233,13 +233,17 @@ class Fleet:
                 raise Unavailable("no worker is ready to serve this model")
             await self.changed.wait(0.1)
 
-    async def lookup(self, namespaces: set[Name], scope: Scope, tokens: Tokens) -> dict[str, indexer_pb2.Holdings]:
-        """What each worker holds of a prompt; nothing while the index is out of reach."""
-        holdings: dict[str, indexer_pb2.Holdings] = {}
-        for namespace in namespaces if self._indexer_up else ():
+    async def lookup(self, namespaces: set[Name], scope: Scope, tokens: Tokens) -> dict[str, Holdings] | None:
+        """What each worker holds of a prompt; None while the index is out of reach."""
+        if not self._indexer_up:
+            return None
+        holdings: dict[str, Holdings] = {}
+        for namespace in namespaces:
             names = chunk_names(scoped(namespace, scope.tenant, scope.salt), tokens)
             request = indexer_pb2.LookupRequest(names=b"".join(names))
-            with suppress(grpc.aio.AioRpcError):
+            try:
                 response = await self._indexer.Lookup(request, metadata=self.metadata(), timeout=0.5)
-                holdings |= {candidate.worker.id: candidate.tokens for candidate in response.candidates}
+            except grpc.aio.AioRpcError:
+                return None
+            holdings |= {candidate.worker.id: candidate.tokens for candidate in response.candidates}
         return holdings

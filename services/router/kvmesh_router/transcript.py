@@ -57,9 +57,14 @@ class Transcript:
         """That it may add to a turn which it follows."""
         return max(_NEW_BYTES, int(len(self.text) * _NEW_SHARE))
 
+    @property
+    def adds_little(self) -> bool:
+        return len(self.text) - self.previous_end <= self.most_new_bytes
+
+    @property
     def predecessor(self) -> bytes:
-        """The turn that was answered by this one's last reply, if little has been added since."""
-        return turn if self.previous_end and self.follows(turn := self._turn(self.previous_end)) else b""
+        """The turn that was answered by this one's last reply."""
+        return self._turn(self.previous_end) if self.previous_end else b""
 
     def follows(self, turn: bytes, *, any_length: bool = False) -> int:
         """The length of that turn if this one repeats or directly continues it, else 0."""
