@@ -26,7 +26,7 @@ def test_first_tokens_are_timed_beside_the_bare_engine(bench):
 
 def test_on_the_mix_kvmesh_computes_no_more_than_the_limit(bench, tmp_path):
     rows = bench(suite="mix", tokens=600, plot=tmp_path / "mix.svg")
-    tokens, disk = rows["the whole mix: computed"], rows["stored, beside"]
+    tokens, disk = rows["the whole mix: computed"], rows["stored"]
     assert set(rows["the whole mix: failures"].values()) == {0}
     assert disk["its unique rows"] <= disk["kvmesh"] <= 1.25 * disk["its unique rows"] < disk["a snapshot a turn"] / 2
     assert "after a restart" in (tmp_path / "mix.svg").read_text()

@@ -102,23 +102,9 @@ class Archive:
                 await self.staging.make_spare(sum(chunk.file_bytes for chunk in tree.files_of(match)))
 
     async def save(self, engine: Engine, slot: Slot, meter: Meter, *, anchor: bool) -> None:
-        """Reveals all of the slot's tokens. Cutting the file into chunks goes on in the background."""
-        held, layout = slot.held, engine.facts.layout
-        if not (layout and held.storable and held.length):
-            return
+        held = slot.held
         try:
-            if self._saving.blown:
-                raise StateRefused("saving has crashed the engine")
-            async with AsyncExitStack() as stack:
-                file = await stack.enter_async_context(self.staging.blank(meter.file_bytes(held.length), recycle=False))
-                seconds = await self._saving.watch(engine, engine.save(slot.id, file.path))
-                parsed = await in_thread(_read, file.path, layout, held)
-                length, prompt_end = len(parsed.tokens), min(held.prompt_end, len(parsed.tokens))
-                stops = tuple(state.position for state in parsed.states)
-                self.staging.mark_saved(file, Saved(held.namespace, parsed.tokens, prompt_end, stops))
-                meter.saved(length, file.size, seconds)
-                slot.held = replace(held, tokens=parsed.tokens, unknown=0, prompt_end=prompt_end, saved=length)
-                self._cuts.spawn(self._cut(slot.held, file, parsed, anchor, stack.pop_all()))
+            await self._save(engine, slot, meter, anchor)
         except SlotTaken as error:
             # The state stays ours, since its next turn may find it in the server's own cache.
             log.info("could not save a slot", slot=slot.id, reason=str(error))
@@ -127,6 +113,24 @@ class Archive:
             # If we cannot learn what it holds, and the engine cannot go back in it, a checkpoint is the safer start.
             unusable = held.unknown and not (rewinds(held.namespace) or held.mark)
             slot.held = Held() if unusable else replace(held, storable=False)
+
+    async def _save(self, engine: Engine, slot: Slot, meter: Meter, anchor: bool) -> None:
+        """Reveals all of the slot's tokens. Cutting the file into chunks goes on in the background."""
+        held, layout = slot.held, engine.facts.layout
+        if not (layout and held.storable and held.length):
+            return
+        if self._saving.blown:
+            raise StateRefused("saving has crashed the engine")
+        async with AsyncExitStack() as stack:
+            file = await stack.enter_async_context(self.staging.blank(meter.file_bytes(held.length), recycle=False))
+            seconds = await self._saving.watch(engine, engine.save(slot.id, file.path))
+            parsed = await in_thread(_read, file.path, layout, held)
+            length, prompt_end = len(parsed.tokens), min(held.prompt_end, len(parsed.tokens))
+            stops = tuple(state.position for state in parsed.states)
+            self.staging.mark_saved(file, Saved(held.namespace, parsed.tokens, prompt_end, stops))
+            meter.saved(length, file.size, seconds)
+            slot.held = replace(held, tokens=parsed.tokens, unknown=0, prompt_end=prompt_end, saved=length)
+            self._cuts.spawn(self._cut(slot.held, file, parsed, anchor, stack.pop_all()))
 
     async def _cut(self, held: Held, file: StagedFile, parsed: SlotFile, anchor: bool, in_use: AsyncExitStack) -> None:
         async with in_use, self._cutting:

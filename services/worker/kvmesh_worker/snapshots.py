@@ -85,7 +85,7 @@ class Snapshots(Archive):
 
         return min(set(range(FILES)) - self._in_use, key=worth, default=None)
 
-    async def save(self, engine: Engine, slot: Slot, meter: Meter, *, anchor: bool) -> None:
+    async def _save(self, engine: Engine, slot: Slot, meter: Meter, anchor: bool) -> None:
         held, files = slot.held, self._index.files
         if (held.unknown or held.boundary) and not rewinds(held.namespace):
             # Nothing tells whether the next prompt repeats the reply, so it starts from the snapshot before that.
@@ -106,9 +106,6 @@ class Snapshots(Archive):
             files[number] = _Snapshot(held.namespace, held.tokens.packed, held.length, boundary, time.time())
             slot.held = replace(held, saved=held.length)
             await self._record()
-        except (StateRefused, OSError) as error:
-            log.warning("could not save a slot", slot=slot.id, reason=str(error))
-            slot.held = replace(held, storable=False)
         finally:
             self._in_use.discard(number)
 

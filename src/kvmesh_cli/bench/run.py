@@ -90,6 +90,18 @@ async def first_token(bench: Bench, *, attached: bool) -> list[Row]:
             return await comparison.run(bench.tokens)
 
 
+async def _mix_on(system: System, mix: workloads.Mix, found: _Calibration) -> tuple[int, int]:
+    """Returns the bytes that the system has stored, and written."""
+    before = disk.written_bytes()
+    async with _running(system):
+        await mix.undisturbed()
+        await mix.disturbed(system, found.row_bytes, found.fixed_bytes)
+    # The limit's snapshots would leave the next system less memory.
+    for file in system.setup.scratch.iterdir():
+        file.unlink()
+    return disk.stored_bytes(system.folder), disk.written_bytes() - before
+
+
 async def mix(bench: Bench, turns: int, sglang_router: Path | None, hearth: Path | None) -> list[Row]:
     shape = workloads.Shape(bench.tokens, bench.engines * bench.launch.slots, turns)
     replies, on_disk = workloads.Replies(), Samples()
@@ -103,23 +115,12 @@ async def mix(bench: Bench, turns: int, sglang_router: Path | None, hearth: Path
             systems += [Hearth(setup, hearth)] if hearth else []
             # So that a machine which speeds up or slows down favours none.
             for system in reversed(systems) if run % 2 else systems:
-                before, prose = disk.written_bytes(), Prose(bench.seed + 1 + run, found.characters_a_token)
-                async with _running(system):
-                    each = workloads.Mix(system, prose, shape, replies)
-                    await each.undisturbed()
-                    await each.disturbed(system, found.row_bytes, found.fixed_bytes)
-                # The limit's snapshots would leave the next system less memory.
-                for file in setup.scratch.iterdir():
-                    file.unlink()
-                on_disk.add("stored", "MB", system.name, disk.stored_bytes(system.folder) / 1e6)
-                on_disk.add("written", "MB", system.name, (disk.written_bytes() - before) / 1e6)
-            bounds = {
-                mesh.name: disk.stored_bytes(mesh.folder),
-                "its unique rows": disk.unique_row_bytes(mesh.folder, found.row_bytes),
-                "a snapshot a turn": limit.snapshot_bytes,
-            }
-            for name, size in bounds.items():
-                on_disk.add("stored, beside", "MB", name, size / 1e6)
+                prose = Prose(bench.seed + 1 + run, found.characters_a_token)
+                stored, written = await _mix_on(system, workloads.Mix(system, prose, shape, replies), found)
+                on_disk.add("stored", "MB", system.name, stored / 1e6)
+                on_disk.add("written", "MB", system.name, written / 1e6)
+            on_disk.add("stored", "MB", "its unique rows", disk.unique_row_bytes(mesh.folder, found.row_bytes) / 1e6)
+            on_disk.add("stored", "MB", "a snapshot a turn", limit.snapshot_bytes / 1e6)
             shutil.rmtree(setup.folder)
     return [*replies.rows(), *on_disk.rows()]
 

@@ -6,12 +6,12 @@ import shutil
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
-from rich.console import Console
 from rich.table import Table
 
 from kvmesh_cli import engine_setup
 from kvmesh_cli.provision import models, programs
 from kvmesh_cli.sizing.release import NOT_INSTALLED, Release, read_release
+from kvmesh_cli.tables import print_table
 from kvmesh_worker.llama import flags
 from kvmesh_worker.sizing import memory, standalone
 from kvmesh_worker.sizing.machine import Machine, read_machine
@@ -161,12 +161,11 @@ def show(report: Report) -> None:
         "GPU layers": f"{sizes.gpu_layers} of {len(settings.layer_bytes)}",
         "store": f"{report.store_tokens or 0:,} tokens",
     } | {decision.reason.topic: decision.value or "left out" for decision in report.decisions}
-    console = Console(markup=False, highlight=False, emoji=False)
     print(
         f"{report.name}: {settings.model.kind}, {len(settings.model.layers)} layers. "
         f"KV: {memory.token_bytes(settings):,} bytes a token. A full slot's file: {mib(report.state_bytes)} MiB.\n"
     )
-    console.print(_memory_table(report))
+    print_table(_memory_table(report))
     print()
     for reason in report.reasons:
         print(f"{reason.topic:<17} {values.get(reason.topic, '')!s:<18} {'Warning: ' * reason.warning}{reason.text}")

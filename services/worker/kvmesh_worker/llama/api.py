@@ -16,12 +16,6 @@ from kvmesh_worker.engine import EngineDown, StateRefused, Usage
 from kvmesh_worker.llama import replies
 from kvmesh_worker.llama.transport import Transport
 
-# Two turns, from which a chat template's habits are learnt.
-SAMPLE_CHAT = [
-    {"role": "user", "content": "Hello"},
-    {"role": "assistant", "content": "Welcome."},
-    {"role": "user", "content": "Thank you"},
-]
 # By then the engine has tokenized a request and given it to its slot.
 _ADMISSION_SECONDS = 0.5
 _JSON = {"content-type": "application/json"}
@@ -116,6 +110,9 @@ class Api:
     async def tokenize(self, content: object) -> Tokens:
         body = {"content": content, "add_special": True, "parse_special": True}
         return Tokens.of((await self.call("/tokenize", body))["tokens"])
+
+    async def render(self, chat: Mapping[str, object]) -> Tokens:
+        return await self.tokenize(await self.apply_template(chat))
 
     async def tokenize_each(self, texts: list[str]) -> list[list[int]]:
         """Only the first text begins a prompt."""

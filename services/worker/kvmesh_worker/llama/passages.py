@@ -12,7 +12,8 @@ from cachetools import LRUCache
 from kvmesh.errors import ApiError
 from kvmesh.prefix import Name, Tokens, digest
 from kvmesh_worker.literal import is_markup
-from kvmesh_worker.llama.api import SAMPLE_CHAT, Api
+from kvmesh_worker.llama.api import Api
+from kvmesh_worker.template_habits import SAMPLE_CHAT
 
 _MOST_BYTES = 16 << 20
 _ENTRY_BYTES = 400

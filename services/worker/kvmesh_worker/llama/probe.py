@@ -12,11 +12,11 @@ from kvmesh.errors import ApiError
 from kvmesh.prefix import Tokens
 from kvmesh.tasks import in_thread
 from kvmesh_worker.engine import StateRefused, Usage
-from kvmesh_worker.llama.api import SAMPLE_CHAT, Api
-from kvmesh_worker.llama.replies import Json
+from kvmesh_worker.llama.api import Api
 from kvmesh_worker.slot_file import parse, sketch
 from kvmesh_worker.slot_file.layout import Layout, UnknownLayout
 from kvmesh_worker.staging import Staging
+from kvmesh_worker.template_habits import dropped_tokens, header_tokens
 
 log = structlog.get_logger()
 
@@ -71,7 +71,8 @@ async def fastest(compute: Callable[[], Awaitable[Usage]]) -> Usage:
 async def compute_probe(api: Api, slot: int) -> Probe:
     """Overwrites the slot, and saves nothing."""
     tokens = await probe_tokens(api)
-    return Probe(await fastest(lambda: api.prefill(slot, tokens, reuse=False)), await _header_tokens(api))
+    usage = await fastest(lambda: api.prefill(slot, tokens, reuse=False))
+    return Probe(usage, await header_tokens(api.render, rewinds=True))
 
 
 async def run_probe(api: Api, staging: Staging, slot: int = 0) -> Probe:
@@ -113,33 +114,10 @@ def examine(path: Path, tokens: Tokens, probe: Probe) -> Probe:
         return replace(probe, layout=parsed.layout, last_mark=last_mark, sketch=sketch.sketch(file.fileno(), parsed))
 
 
-async def _beyond(api: Api, chat: Json, other: Json) -> int:
-    """The tokens of one chat's prompt after the last that it has in common with the other's."""
-    first, second = [await api.tokenize(await api.apply_template(body)) for body in (chat, other)]
-    return len(first) - first.shared_with(second)
-
-
-async def _header_tokens(api: Api) -> int:
-    """The tokens that the chat template adds to ask for a reply."""
-    with suppress(ApiError):
-        body = {"messages": SAMPLE_CHAT[:1]}
-        return await _beyond(api, {**body, "add_generation_prompt": True}, {**body, "add_generation_prompt": False})
-    return 0
-
-
-async def _dropped(api: Api, **fields: object) -> int:
-    """The tokens at the end of a prompt that the next turn leaves out, such as the opening of the reply's reasoning."""
-    counts = []
-    for thinking in (True, False):
-        chat = {**fields, "chat_template_kwargs": {"enable_thinking": thinking}, "messages": SAMPLE_CHAT}
-        counts.append(await _beyond(api, {**chat, "messages": SAMPLE_CHAT[:1]}, chat))
-    return max(counts)
-
-
 async def _with_turns(api: Api, probe: Probe) -> Probe:
+    probe = replace(probe, header_tokens=await header_tokens(api.render, rewinds=False))
     with suppress(ApiError):
-        dropped = await _dropped(api)
-        probe = replace(probe, header_tokens=max(probe.header_tokens, dropped))
-        if probe.has_marks and max(dropped, await _dropped(api, tools=[_TOOL])) <= probe.last_mark:
+        dropped = max(await dropped_tokens(api.render), await dropped_tokens(api.render, tools=[_TOOL]))
+        if probe.has_marks and dropped <= probe.last_mark:
             return replace(probe, turn_mark=probe.last_mark)
     return probe

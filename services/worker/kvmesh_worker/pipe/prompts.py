@@ -74,15 +74,9 @@ class Prompts:
             ids += [item] if isinstance(item, int) else self.vocabulary.encode([item], opening=opening and not at)[0]
         return ids
 
-    async def header_tokens(self) -> int:
-        """The tokens that the chat template adds to ask for a reply."""
-        body = {"messages": [{"role": "user", "content": "Hello"}]}
-        try:
-            texts = [await self._apply({**body, "add_generation_prompt": ask}) for ask in (True, False)]
-        except BadRequest:
-            return 0
-        asking, plain = map(Tokens.of, await self._encode(texts))
-        return len(asking) - asking.shared_with(plain)
+    async def of_chat(self, fields: Mapping[str, object]) -> Tokens:
+        """For our own samples: a special token's text in a message becomes that token."""
+        return Tokens.of((await self._encode([await self._apply(fields)]))[0])
 
     async def answer(self, path: str, fields: Mapping[str, object]) -> bytes:
         if path == "/apply-template":

@@ -25,6 +25,7 @@ from kvmesh_worker.pipe.template import ChatTemplate
 from kvmesh_worker.pipe.vocabulary import Vocabulary
 from kvmesh_worker.slot_file.layout import Layout, UnknownLayout
 from kvmesh_worker.staging import Staging
+from kvmesh_worker.template_habits import header_tokens
 
 log = structlog.get_logger()
 
@@ -109,7 +110,7 @@ class Starter:
             namespace=namespace,
             renderer=digest(namespace, vocabulary.name, msgspec.json.encode([self.template.source, vocabulary.named])),
             layout=layout,
-            header_tokens=await prompts.header_tokens(),
+            header_tokens=await header_tokens(prompts.of_chat, rewinds=trims),
             survives_repeats=True,
             # The slot is worth choosing for any prompt that repeats its last one up to the reply.
             sets_marks=not trims,

@@ -1,9 +1,8 @@
-"""The compose files and the Kubernetes manifests, as far as they can be checked with no container engine."""
+"""The compose files, as far as they can be checked with no container engine."""
 
 import json
 import os
 import re
-import socket
 import subprocess
 import sys
 import time
@@ -13,21 +12,16 @@ from graphlib import TopologicalSorter
 from pathlib import Path
 
 import httpx
-import kubernetes_validate
 import pytest
 import redis
-import typer
-import yaml
 
-from kvmesh_cli.main import app
+from harness.deployments import COMMANDS, ROOT, assert_accepted
+from harness.processes import free_port
 from kvmesh_cli.options import GRACE_SECONDS
 from kvmesh_cli.provision import models, programs
 from tiny_models import tiny_model
 
-ROOT = Path(__file__).parent.parent
 DOCKERFILE = (ROOT / "deploy/Dockerfile").read_text()
-COMMANDS = typer.main.get_command(app).commands
-
 MAIN, GPU, FLEET = "deploy/compose.yaml", "deploy/compose.gpu.yaml", "deploy/compose.fleet.yaml"
 WORKER, WORKER_GPU = "deploy/compose.worker.yaml", "deploy/compose.worker.gpu.yaml"
 COMBINATIONS = [
@@ -82,14 +76,6 @@ def seconds(duration):
     return sum(int(count) * {"h": 3600, "m": 60, "s": 1}[unit] for count, unit in re.findall(r"(\d+)([hms])", duration))
 
 
-def assert_accepted(arguments, variables):
-    """An unknown option fails the parse, but an unknown variable would be ignored without a word."""
-    command = COMMANDS[arguments[0]]
-    command.make_context(arguments[0], list(arguments[1:]))
-    known = {parameter.envvar for parameter in command.params} | {"KVMESH_ENGINE_FLAGS"}
-    assert {name for name in variables if name.startswith("KVMESH_")} <= known
-
-
 def test_every_compose_file_is_checked_here():
     files = {str(path.relative_to(ROOT)) for path in (*ROOT.glob("compose*"), *ROOT.glob("deploy/compose*"))}
     assert files == {file for combination in COMBINATIONS for file in combination}
@@ -114,7 +100,7 @@ def test_the_shell_gives_the_router_its_keys_and_no_other_service(compose):
 
 
 def test_no_service_runs_as_root_or_without_an_init(services):
-    [user] = re.findall(r"^USER (\S+)$", DOCKERFILE, re.MULTILINE)
+    [user] = re.findall(r"^USER (\S+)$", re.MULTILINE)
     assert int(user.partition(":")[0]) > 0
     for service in services.values():
         assert (service["user"], service["init"], service["cap_drop"]) == (user, True, ["ALL"])
@@ -201,11 +187,6 @@ def test_joining_without_a_setting_names_it(compose, files, missing):
         compose(*files, **JOINING | {missing: ""})
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 class Machine:
     """Runs a compose project's services as local processes, with folders for volumes and free ports on loopback."""
 
@@ -241,7 +222,7 @@ class Machine:
 
     def start(self, name):
         service = self.services[name]
-        entrypoint = json.loads(re.search(r"^ENTRYPOINT (.*)", DOCKERFILE, re.MULTILINE)[1])
+        entrypoint = json.loads(re.search(r"^ENTRYPOINT (.*)", re.MULTILINE)[1])
         words = [*(entrypoint if service["image"].startswith("kvmesh") else []), *service["command"]]
         with (self.folder / f"{name}.log").open("w") as log:
             self.processes[name] = self.spawn(service, words, stdout=log)
@@ -337,98 +318,3 @@ def test_a_further_machine_joins_with_the_given_token_and_serves(compose, tmp_pa
     for worker in own:
         router.post(f"/admin/workers/{worker}/drain").raise_for_status()
     assert chat(router)["usage"]["completion_tokens"] > 0
-
-
-@pytest.fixture(scope="module")
-def manifests():
-    kubectl = programs.install("kubectl", "kubernetes-client")
-    return list(yaml.safe_load_all(subprocess.check_output([kubectl, "kustomize", ROOT / "deploy/kubernetes"])))
-
-
-@pytest.fixture(scope="module")
-def pods(manifests):
-    found = {each["metadata"]["name"]: each["spec"]["template"] for each in manifests if "template" in spec(each)}
-    assert set(found) == {"redis", "indexer", "router", "worker"}
-    return found
-
-
-def spec(manifest):
-    return manifest.get("spec", {})
-
-
-def container(pod):
-    [only] = pod["spec"]["containers"]
-    return only
-
-
-@pytest.mark.parametrize("version", ["1.28", "1.37"])
-def test_the_manifests_fit_the_strict_schemas(manifests, version):
-    for manifest in manifests:
-        kubernetes_validate.validate(manifest, version, strict=True)
-
-
-def test_pods_use_only_options_that_exist(manifests, pods):
-    settings = {each["metadata"]["name"]: each["data"] for each in manifests if each["kind"] == "ConfigMap"}
-    for name in ("indexer", "router", "worker"):
-        ours = container(pods[name])
-        shared = [key for source in ours.get("envFrom", []) for key in settings[source["configMapRef"]["name"]]]
-        variables = [*shared, *(variable["name"] for variable in ours["env"])]
-        assert "KVMESH_TOKEN" in variables
-        assert_accepted(ours["args"], variables)
-
-
-def test_pods_are_not_root_and_get_no_injected_variables(pods):
-    for pod in pods.values():
-        assert pod["spec"]["securityContext"]["runAsNonRoot"] is True
-        assert pod["spec"]["enableServiceLinks"] is False
-        assert container(pod)["securityContext"]["allowPrivilegeEscalation"] is False
-
-
-def test_redis_keeps_history_on_a_volume_and_evicts_nothing(manifests, pods):
-    redis = container(pods["redis"])
-    words = " ".join(redis["command"])
-    assert "--dir /data --appendonly yes" in words
-    assert "maxmemory" not in words
-    [claim] = next(spec(each)["volumeClaimTemplates"] for each in manifests if spec(each).get("serviceName") == "redis")
-    assert {"name": claim["metadata"]["name"], "mountPath": "/data"} in redis["volumeMounts"]
-
-
-def test_each_service_leads_to_a_port_of_its_pods_and_stays_inside_the_cluster(manifests, pods):
-    services = {each["metadata"]["name"]: each["spec"] for each in manifests if each["kind"] == "Service"}
-    for name, pod in pods.items():
-        assert services[name]["selector"].items() <= pod["metadata"]["labels"].items()
-        assert "type" not in services[name]
-        ours = container(pod)
-        words = " ".join(ours.get("args") or ours["command"])
-        for port in services[name]["ports"]:
-            assert re.search(rf"(--port[= ]|--grpc-port=|--advertise=\S+:){port['port']}\b", words)
-        for host, port in re.findall(r"([a-z]+):(\d+)", words):
-            assert services[host]["ports"][0]["port"] == int(port)
-
-
-def test_a_pod_that_loads_drains_or_waits_for_others_is_unready_but_not_restarted(pods):
-    for name in ("indexer", "router", "worker"):
-        ours = container(pods[name])
-        ports = {port["name"]: port["containerPort"] for port in ours["ports"]}
-        assert ours["readinessProbe"]["grpc"]["port"] == ports["grpc"]
-        assert ours["livenessProbe"]["tcpSocket"]["port"] in ports.values()
-    startup = container(pods["worker"])["startupProbe"]
-    assert startup["periodSeconds"] * startup["failureThreshold"] >= 1800
-
-
-def test_a_worker_pod_has_time_to_drain_and_stages_in_memory(pods):
-    pod = pods["worker"]
-    assert pod["spec"]["terminationGracePeriodSeconds"] > GRACE_SECONDS
-    volumes = {volume["name"]: volume for volume in pod["spec"]["volumes"]}
-    mounts = {mount["mountPath"]: mount["name"] for mount in container(pod)["volumeMounts"]}
-    assert volumes[mounts["/dev/shm"]]["emptyDir"]["medium"] == "Memory"
-
-
-def test_the_manual_creates_every_secret_that_the_pods_need(pods):
-    manual = (ROOT / "docs/deploy.md").read_text()
-    references = [
-        variable["valueFrom"].get("secretKeyRef") for pod in pods.values() for variable in container(pod)["env"]
-    ]
-    for reference in filter(None, references):
-        assert f"create secret generic {reference['name']} " in manual
-        assert f"--from-literal={reference['key']}=" in manual
