@@ -100,7 +100,7 @@ def test_the_shell_gives_the_router_its_keys_and_no_other_service(compose):
 
 
 def test_no_service_runs_as_root_or_without_an_init(services):
-    [user] = re.findall(r"^USER (\S+)$", re.MULTILINE)
+    [user] = re.findall(r"^USER (\S+)$", DOCKERFILE, re.MULTILINE)
     assert int(user.partition(":")[0]) > 0
     for service in services.values():
         assert (service["user"], service["init"], service["cap_drop"]) == (user, True, ["ALL"])
@@ -222,7 +222,7 @@ class Machine:
 
     def start(self, name):
         service = self.services[name]
-        entrypoint = json.loads(re.search(r"^ENTRYPOINT (.*)", re.MULTILINE)[1])
+        entrypoint = json.loads(re.search(r"^ENTRYPOINT (.*)", DOCKERFILE, re.MULTILINE)[1])
         words = [*(entrypoint if service["image"].startswith("kvmesh") else []), *service["command"]]
         with (self.folder / f"{name}.log").open("w") as log:
             self.processes[name] = self.spawn(service, words, stdout=log)

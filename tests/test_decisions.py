@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,6 +11,8 @@ from kvmesh.prefix import Tokens
 from kvmesh_router.placement import WorkerFacts, longest_wait, place
 from kvmesh_worker import decisions
 from kvmesh_worker.decisions import Offer
+from kvmesh_worker.engine import Usage
+from kvmesh_worker.meter import Meter
 from kvmesh_worker.slot_queue import SlotQueue, TurnedAway
 from kvmesh_worker.slots import Fork, Held, Job
 
@@ -28,6 +31,15 @@ def worker(name, rates=CPU, **facts):
 
 def test_deeper_tokens_cost_more():
     assert CPU.compute(1000, 5000) == pytest.approx(24 * 0.005 + 3976 * 0.01)
+
+
+def test_a_worker_learns_from_peers_how_much_dearer_the_depths_are_that_it_has_not_measured():
+    meter = Meter(SimpleNamespace(layout=None, probe=Usage(0, 64, 0.064), probe_bytes=0))
+    for peer in ((0.01, 0.02, 0.06), (0.5,), ()):
+        meter.hear(peer)
+    assert meter.rates.prefill == pytest.approx((0.001, 0.002, 0.006))
+    meter.step(Usage(1024, 100, 0.15), computing=1)
+    assert meter.rates.prefill == pytest.approx((0.001, 0.0015, 0.0045))
 
 
 def test_a_conversation_stays_with_its_idle_worker():

@@ -227,7 +227,7 @@ class Generation:
             return None
         # A router renders a request only when it has workers to choose from.
         expected = self._message.HasField("rendering")
-        offers = await self._peers.offers(self._namespace, wanted, have, meter.rates, self._tried, expected=expected)
+        offers = await self._peers.offers(self._namespace, wanted, have, meter, self._tried, expected=expected)
         self._fork = max([self._fork, *(offer.fork for offer, _ in offers)])
         if not (best := self._best(offers, resident, stored)):
             return None

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Sequence
 
 from kvmesh.cost import Rates, band
 from kvmesh_worker.engine import EngineFacts, Usage
@@ -37,6 +38,7 @@ class Meter:
         self.service, self.reply = Pace(10, 0.1, 0.1), Pace(10, 0.1, 0.1)
         self._prefill = {0: Pace(4096, facts.probe.computed, facts.probe.compute_seconds)}
         self._decode = Pace(512, 1, 4 * self._prefill[0].seconds)
+        self._peer_prefill: Sequence[float] = ()
         self._links: dict[str, tuple[Pace, float]] = {}
 
     def _learn_sizes(self, tokens: int, size: int) -> None:
@@ -60,6 +62,10 @@ class Meter:
         if usage.generated > 1:
             self._decode.add(usage.generated, usage.generate_seconds)
 
+    def hear(self, prefill: Sequence[float]) -> None:
+        """Takes from a peer's rates how much dearer deep tokens are, until we have computed some ourselves."""
+        self._peer_prefill = max(tuple(prefill), self._peer_prefill, key=len)
+
     def transfer(self, peer: str, size: int, seconds: float) -> None:
         # A short transfer shows the latency, not the rate.
         if seconds > 0.05 or size > 4 << 20:
@@ -73,9 +79,10 @@ class Meter:
 
     @property
     def rates(self) -> Rates:
-        prefill = [self._prefill[0].seconds]
-        for index in range(1, max(self._prefill) + 1):
-            prefill.append(self._prefill[index].seconds if index in self._prefill else prefill[-1])
+        prefill, heard = [self._prefill[0].seconds], self._peer_prefill
+        for index in range(1, max(*self._prefill, len(heard) - 1) + 1):
+            growth = heard[index] / heard[index - 1] if index < len(heard) and heard[index - 1] else 1
+            prefill.append(self._prefill[index].seconds if index in self._prefill else prefill[-1] * max(1, growth))
         return Rates(
             prefill=tuple(prefill),
             decode=self._decode.seconds,

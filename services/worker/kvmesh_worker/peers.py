@@ -12,7 +12,6 @@ import grpc
 import structlog
 
 from kvmesh import rpc
-from kvmesh.cost import Rates
 from kvmesh.prefix import CHUNK_TOKENS, FAMILY_BYTES, Name, Tokens, chunk_names, digest, rewinds
 from kvmesh.tasks import Background
 from kvmesh.trust import Trust
@@ -83,7 +82,7 @@ class Peers:
         return await asyncio.gather(*map(ask, peers))
 
     async def offers(
-        self, namespace: Name, wanted: Tokens, have: int, rates: Rates, tried: Container[object], *, expected: bool
+        self, namespace: Name, wanted: Tokens, have: int, meter: Meter, tried: Container[object], *, expected: bool
     ) -> list[tuple[Offer, Member]]:
         """What peers hold of the tokens beyond `have` tokens. In the same step the index learns that we compute it.
 
@@ -91,7 +90,7 @@ class Peers:
         """
         if not ((expected or self._publisher.peers) and self._publisher.reachable) or have >= len(wanted):
             return []
-        timeout = min(1.0, 0.25 + rates.worth(have, len(wanted)))
+        timeout = min(1.0, 0.25 + meter.rates.worth(have, len(wanted)))
         claim = self._background.spawn(self._claim(b"".join(chunk_names(namespace, wanted))))
         done, _ = await asyncio.wait([claim], timeout=timeout)
         holdings = claim.result() if done else {}
@@ -103,6 +102,7 @@ class Peers:
         answers = await self._ask(peers, pb.Prefix(namespace=namespace, tokens=wanted.packed), timeout)
         offers = []
         for peer, answer in zip(peers, answers, strict=True):
+            meter.hear(answer.prefill)
             offers.append((Offer(answer.stored_tokens, peer=peer.id, fork=answer.fork_tokens), peer))
             # Only a peer that claimed the prompt before us is waited for, or two could wait for each other.
             if not answer.computing or holdings.get(peer.id, Holdings()).computing > have:
@@ -136,7 +136,8 @@ class Peers:
             request = pb.ShareRequest(prefix=pb.Prefix(namespace=namespace, tokens=wanted.packed))
             timeout = decisions.patience(offer, have, meter.rates)
             try:
-                await self._stub(peer).Share(request, metadata=rpc.call_metadata(self._trust), timeout=timeout)
+                shared = await self._stub(peer).Share(request, metadata=rpc.call_metadata(self._trust), timeout=timeout)
+                meter.hear(shared.prefill)
             except grpc.aio.AioRpcError as error:
                 log.info("stopped waiting for a peer", peer=peer.id, reason=_reason(error))
         budget = meter.rates.worth(have, offer.tokens) + 0.25
