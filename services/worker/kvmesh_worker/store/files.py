@@ -2,6 +2,7 @@
 
 import errno
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
@@ -69,6 +70,9 @@ class ChunkWriter:
             self.discard()
 
     def write(self, data: bytes) -> None:
+        if sys.platform == "linux" and self._check.left == self.chunk.file_bytes:
+            # Otherwise ext4 books each page by itself, which takes a tenth of a transfer's time.
+            os.posix_fallocate(self._file.fileno(), 0, self.chunk.file_bytes)
         self._check.update(data)
         self._file.write(data)
 
