@@ -59,8 +59,7 @@ def test_conversations_survive_other_clients_and_restarts_but_not_other_weights(
         turn(ledger, mesh, messages)
     with ThreadPoolExecutor(3) as pool:
         list(pool.map(lambda messages: turn(ledger, mesh, messages), conversations))
-    # Among requests that run at once, the server can empty a slot before it is saved.
-    turn(ledger, mesh, conversations[0], spare=None)
+    turn(ledger, mesh, conversations[0])
     saved(mesh)
     for number in range(4):
         server.chat([user(("another client", number), 100)], id_slot=number)

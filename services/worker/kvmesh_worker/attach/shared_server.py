@@ -31,6 +31,8 @@ from kvmesh_worker.staging import Staging
 POLL_SECONDS = 1
 # What was seen of the slots this recently is enough to begin a save, which is checked again afterwards.
 _FRESH_SECONDS = 0.05
+# By then the server has tokenized a request and given it a slot, unless it has none.
+_PLACING_SECONDS = 1
 _NO_TOKEN = 1 << 30
 
 
@@ -227,8 +229,16 @@ class SharedServer(LlamaServer):
             raise StateRefused("the server wrote an incomplete file")
         return float(reply["timings"]["save_ms"]) / 1000
 
-    async def restore(self, slot: int, file: Path) -> float:
+    async def _look_until_placed(self) -> None:
+        """A request on its way may take any slot. A restore into that would wait for its reply, and overwrite it."""
+        deadline, claims = time.monotonic() + _PLACING_SECONDS, self.sight.claims.values()
         await self._look()
+        while any(claim.running and claim.place is None for claim in claims) and time.monotonic() < deadline:
+            await asyncio.sleep(0.002)
+            await self._look()
+
+    async def restore(self, slot: int, file: Path) -> float:
+        await self._look_until_placed()
         claims = self.sight.claims
         seen = self.sight.slots[place := self._place(slot)]
         if seen["is_processing"]:
