@@ -33,13 +33,28 @@ def test_deeper_tokens_cost_more():
     assert CPU.compute(1000, 5000) == pytest.approx(24 * 0.005 + 3976 * 0.01)
 
 
-def test_a_worker_learns_from_peers_how_much_dearer_the_depths_are_that_it_has_not_measured():
-    meter = Meter(SimpleNamespace(layout=None, probe=Usage(0, 64, 0.064), probe_bytes=0))
-    for peer in ((0.01, 0.02, 0.06), (0.5,), ()):
+@pytest.fixture
+def meter():
+    return Meter(SimpleNamespace(layout=None, probe=Usage(0, 64, 0.064), probe_bytes=0))
+
+
+def test_a_worker_learns_from_peers_how_much_dearer_the_depths_are_that_it_has_not_measured(meter):
+    for peer in ((0.01, 0.015, 0.025, 0.9), (0.5,), ()):
         meter.hear(peer)
-    assert meter.rates.prefill == pytest.approx((0.001, 0.002, 0.006))
-    meter.step(Usage(1024, 100, 0.15), computing=1)
-    assert meter.rates.prefill == pytest.approx((0.001, 0.0015, 0.0045))
+    assert meter.rates.prefill == pytest.approx((0.001, 0.0015, 0.0025, 0.005))
+    meter.step(Usage(1024, 2000, 4), computing=1)
+    assert meter.rates.prefill == pytest.approx((0.001, 0.002, 0.0025, 0.005), rel=0.01)
+
+
+def test_one_token_does_not_set_the_rate_of_a_depth(meter):
+    meter.step(Usage(1500, 1, 0.05), computing=1)
+    assert meter.rates.prefill[1] < 0.002
+
+
+def test_a_link_counts_as_slow_after_a_transfer_is_given_up_but_not_after_one_late_chunk(meter):
+    meter.transfer("late", 400_000, 0.1, too_slow=False)
+    meter.transfer("slow", 400_000, 0.1, too_slow=True)
+    assert meter.rates.links == {"slow": pytest.approx(4e6)}
 
 
 def test_a_conversation_stays_with_its_idle_worker():

@@ -98,9 +98,9 @@ def test_a_turn_goes_back_to_its_idle_worker_and_a_branch_is_placed_afresh(fleet
     router = two_workers(fleet, slots=1)
     conversations = [[user(number, 60)] for number in range(3)]
 
-    def turn(messages):
+    def turn(messages, **limits):
         eventually(lambda: not router.busy_slots())
-        ledger.turn(router, messages)
+        ledger.turn(router, messages, **limits)
         return router.http.get("/admin/requests?limit=1").json()["requests"][0]
 
     homes = [turn(messages)["worker"] for messages in conversations]
@@ -108,7 +108,8 @@ def test_a_turn_goes_back_to_its_idle_worker_and_a_branch_is_placed_afresh(fleet
     record = turn([*conversations[first], user("next")])
     assert (record["worker"], record["source"]) == (homes[first], "store")
     assert "was idle" in record["placement"]
-    assert "was expected to take" in turn([*conversations[first], user("branch")])["placement"]
+    # It shares less than a chunk, which is hardly worth fetching.
+    assert "was expected to take" in turn([*conversations[first], user("branch")], spare=None)["placement"]
 
 
 def test_a_conversation_that_outgrows_its_worker_moves_to_a_longer_context(fleet, ledger):

@@ -78,15 +78,16 @@ def test_token_counts_agree_with_the_engines_own(mesh):
             replies.append(list(events(response))[-2]["timings"])
     after = samples(mesh.http) + engines_samples(mesh)
 
-    def grown(name):
-        return total(after, name) - total(before, name)
+    def grown(name, **labels):
+        return total(after, name, **labels) - total(before, name, **labels)
 
     reused, prompt = grown("kvmesh_reused_tokens_total"), grown("kvmesh_prompt_tokens_total")
     assert reused == sum(reply["cache_n"] for reply in replies) > 0
     assert prompt - reused == sum(reply["prompt_n"] for reply in replies) == grown("llamacpp:prompt_tokens_total")
     assert grown("kvmesh_generated_tokens_total") == sum(reply["predicted_n"] for reply in replies) == 52
     assert grown("kvmesh_requests_total") == grown("kvmesh_first_token_seconds_count") == 8
-    assert grown("kvmesh_misses_total") == 1
+    # A busy machine can add one that was cheaper to compute than to fetch.
+    assert grown("kvmesh_misses_total", reason="new") == 1
 
 
 def test_no_label_comes_from_a_client_and_the_dashboard_and_docs_name_the_metrics_that_exist(mesh):

@@ -16,6 +16,7 @@ from kvmesh.v1 import worker_pb2 as pb
 from kvmesh.v1.indexer_pb2 import Holdings
 from kvmesh_router import placement
 from kvmesh_router.fleet import Fleet, Link, Ran, Sent
+from kvmesh_router.placement import WorkerFacts
 from kvmesh_router.records.visit import Progress
 from kvmesh_router.task import Task
 
@@ -36,7 +37,7 @@ _EMPTIEST = "Its engine held the fewest conversations."
 _MOVED = "Its slot came free while the request queued elsewhere."
 
 
-def _reason(ranking: list[placement.Estimate], chosen: placement.WorkerFacts) -> str:
+def _reason(ranking: list[placement.Estimate], chosen: WorkerFacts) -> str:
     if len(ranking) == 1:
         return _ONLY
     held = max(chosen.stored, chosen.resident, chosen.computing)
@@ -131,10 +132,6 @@ class Dispatch:
         """The worker that ran the previous turn."""
         return self._fleet.links.get(self._previous.worker) if self._previous else None
 
-    def _bound_to(self, link: Link) -> bool:
-        """Without the index no state moves, so a conversation stays where it is."""
-        return self._holdings is None and link is self._home
-
     def _idle_home(self, candidates: list[Link]) -> Link | None:
         """It can fetch whatever it has lost since the previous turn."""
         previous, home, transcript = self._previous, self._home, self._task.transcript
@@ -164,9 +161,15 @@ class Dispatch:
             namespaces = {link.status.namespace for link in links}
             self._holdings = await self._fleet.lookup(namespaces, self._task.scope, self._tokens)
 
-    def _facts(self) -> dict[Link, placement.WorkerFacts]:
+    def _facts(self) -> dict[Link, WorkerFacts]:
         links, holdings = (link for link in self._fleet.links.values() if link.connected), self._holdings or {}
+        if self._holdings is None and (previous := self._previous):
+            holdings = {previous.worker: Holdings(resident=min(previous.tokens, len(self._tokens)))}
         return {link: link.facts(self._task.scope, self._tokens, holdings.get(link.id, Holdings())) for link in links}
+
+    def _rank(self, options: list[WorkerFacts], facts: dict[Link, WorkerFacts]) -> list[placement.Estimate]:
+        # Without the index, workers fetch nothing from each other.
+        return placement.place(options, [] if self._holdings is None else [*facts.values()], len(self._tokens))
 
     def _fitting(self, candidates: list[Link]) -> list[Link]:
         """If the prompt fits nowhere, the worker with the longest context says so."""
@@ -175,11 +178,11 @@ class Dispatch:
 
     def _place(self, candidates: list[Link], message: pb.GenerateRequest) -> tuple[Link, Sent]:
         facts, candidates = self._facts(), self._fitting(candidates)
-        settled = [link for link in candidates if link is self._moving_to or self._bound_to(link)][:1]
-        ranking = placement.place([facts[link] for link in settled or candidates], [*facts.values()], len(self._tokens))
+        given = self._moving_to or (self._home if self._holdings is None else None)
+        ranking = self._rank([facts[link] for link in ([given] if given in candidates else candidates)], facts)
         link = self._fleet.links[ranking[0].worker]
-        reason = _UNINDEXED if settled else _reason(ranking, facts[link])
-        self._progress.placement = _MOVED if link is self._moving_to else reason
+        reason = _MOVED if self._moving_to else _UNINDEXED
+        self._progress.placement = reason if link is given else _reason(ranking, facts[link])
         if (wait := placement.longest_wait(ranking)) is not None and self._busy < _MOST_BUSY:
             message.max_wait_seconds = wait
         return link, Sent(self._task.scope, self._tokens, ranking[0].compute, time.monotonic() + ranking[0].seconds)
@@ -251,9 +254,9 @@ class Dispatch:
         links = (link for link in self._fleet.links.values() if link.status.model == current.status.model)
         free = [link for link in links if link is not current and link.usable and link.free_slots > 0]
         free = [link for link in free if link.status.context > len(self._tokens)]
-        if not (free and current.connected) or current.keeps_conversations or self._bound_to(current):
+        if not (free and current.connected) or current.keeps_conversations:
             return None
         facts = self._facts()
         options = [replace(facts[current], wait=wait), *(facts[link] for link in free)]
-        best = placement.place(options, list(facts.values()), len(self._tokens))[0].worker
+        best = self._rank(options, facts)[0].worker
         return None if best == current.id else self._fleet.links[best]

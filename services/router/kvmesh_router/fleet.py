@@ -31,7 +31,7 @@ _RESTART_SECONDS = 30
 _MODEL_MEMORY_SECONDS = 600
 _MOST_DEPARTED = 100
 _MOST_TURNS = 10_000
-# Like engines under unlike loads differ by less.
+# The probes of like engines differ by less.
 _CLEARLY_FASTER = 3
 
 
@@ -97,7 +97,7 @@ class Link:
     def outdoes(self, other: "Link", most_tokens: int) -> bool:
         """Whether a prompt of up to that length may be better off here, although the other holds its conversation."""
         ours, theirs = self.status, other.status
-        faster = _CLEARLY_FASTER * sum(ours.rates.prefill[:1]) < sum(theirs.rates.prefill[:1])
+        faster = 0 < _CLEARLY_FASTER * ours.probe_seconds < theirs.probe_seconds
         return faster or theirs.context < min(ours.context, most_tokens + 1)
 
     def avoid(self) -> None:

@@ -10,6 +10,8 @@ from kvmesh_worker.engine import EngineFacts, Usage
 _FIRST_COPY_RATE = 1.5e9
 # A link that was found slow is not used, and so not measured, until this has passed.
 _LINK_MEMORY_SECONDS = 120
+# A depth's first estimate counts as a sample of this many tokens, since a few tokens show only a call's fixed cost.
+_ESTIMATE_TOKENS = 64
 
 
 class Pace:
@@ -57,7 +59,9 @@ class Meter:
     def step(self, usage: Usage, *, computing: int) -> None:
         """`computing` prompts were sharing the engine, and each is timed for all of them."""
         if usage.computed:
-            pace = self._prefill.setdefault(band(usage.reused + usage.computed // 2), Pace(4096))
+            depth = usage.reused + usage.computed // 2
+            estimate = Pace(4096, _ESTIMATE_TOKENS, _ESTIMATE_TOKENS * self.rates.compute(depth, depth + 1))
+            pace = self._prefill.setdefault(band(depth), estimate)
             pace.add(usage.computed, usage.compute_seconds / max(1, computing))
         if usage.generated > 1:
             self._decode.add(usage.generated, usage.generate_seconds)
@@ -66,9 +70,9 @@ class Meter:
         """Takes from a peer's rates how much dearer deep tokens are, until we have computed some ourselves."""
         self._peer_prefill = max(tuple(prefill), self._peer_prefill, key=len)
 
-    def transfer(self, peer: str, size: int, seconds: float) -> None:
-        # A short transfer shows the latency, not the rate.
-        if seconds > 0.05 or size > 4 << 20:
+    def transfer(self, peer: str, size: int, seconds: float, *, too_slow: bool) -> None:
+        # A short transfer shows the latency, or a busy moment, not the rate.
+        if seconds > 0.25 or size > 4 << 20 or too_slow:
             pace = self._fresh_links().get(peer) or Pace(64 << 20)
             pace.add(max(size, 64 << 10), seconds)
             self._links[peer] = pace, time.monotonic()
@@ -81,8 +85,10 @@ class Meter:
     def rates(self) -> Rates:
         prefill, heard = [self._prefill[0].seconds], self._peer_prefill
         for index in range(1, max(*self._prefill, len(heard) - 1) + 1):
-            growth = heard[index] / heard[index - 1] if index < len(heard) and heard[index - 1] else 1
-            prefill.append(self._prefill[index].seconds if index in self._prefill else prefill[-1] * max(1, growth))
+            like_peer = prefill[0] * heard[index] / heard[0] if index < len(heard) and heard[0] else 0
+            # Twice the depth is at most twice as dear.
+            estimate = min(max(prefill[-1], like_peer), 2 * prefill[-1])
+            prefill.append(self._prefill[index].seconds if index in self._prefill else estimate)
         return Rates(
             prefill=tuple(prefill),
             decode=self._decode.seconds,

@@ -173,15 +173,17 @@ class Peers:
         request, started = transfer.fetch_request(self._store, namespace, wanted), time.monotonic()
         call = self._stub(peer).FetchChunks(request, metadata=rpc.call_metadata(self._trust), timeout=budget)
         download = transfer.Download(call, tokens * meter.rates.token_bytes + meter.rates.fixed_bytes, budget)
+        too_slow = False
         try:
             await download.into(self._store, namespace, idle)
             log.info("fetched", peer=peer.id, bytes=download.received, seconds=round(time.monotonic() - started, 4))
         except _FAULTS as error:
+            too_slow = isinstance(error, transfer.TooSlow)
             log.info("gave up a transfer", peer=peer.id, reason=_reason(error))
         finally:
             call.cancel()
         self._tally.fetched_bytes.inc(download.received)
-        meter.transfer(peer.id, download.received, time.monotonic() - started)
+        meter.transfer(peer.id, download.received, time.monotonic() - started, too_slow=too_slow)
 
     async def hand_over(self, namespace: Name) -> None:
         """Has peers adopt the stored prefixes, the most valuable first, until cancelled."""

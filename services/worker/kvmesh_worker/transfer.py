@@ -58,14 +58,17 @@ class Download:
         self._parts = self._watch(parts, expected_bytes, budget_seconds)
 
     async def _watch(self, parts: AsyncIterable[pb.ChunkPart], expected: int, budget: float) -> AsyncIterator[bytes]:
-        started = time.monotonic()
+        deadline, since, before = time.monotonic() + budget, 0.0, 0
         async for part in parts:
-            data = part.data
+            data, now = part.data, time.monotonic()
             self.received += len(data)
-            elapsed = time.monotonic() - started
+            # The wait for the first part is not the link's rate.
+            since, before = since or now, before or self.received
             # Once the rate has had time to show, give up if the rest would not arrive in time.
-            if elapsed > budget / 4 and elapsed * expected > budget * self.received:
-                raise TooSlow
+            if now - since > budget / 4:
+                rate = (self.received - before) / (now - since)
+                if expected - self.received > rate * (deadline - now):
+                    raise TooSlow
             yield data
 
     async def into(self, store: ChunkStore, namespace: Name, idle_seconds: float) -> None:

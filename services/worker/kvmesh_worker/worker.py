@@ -82,6 +82,7 @@ class Worker:
         if facts:
             status.model, status.namespace, status.renderer = facts.model, facts.namespace, facts.renderer
             status.context, status.storage, status.serial = facts.context, facts.storage, facts.piped
+            status.probe_seconds = facts.probe.compute_seconds / facts.probe.computed
         if self.standby.model and not cache:
             status.model = self.standby.model
             status.rates.CopyFrom(_UNMEASURED.to_message())

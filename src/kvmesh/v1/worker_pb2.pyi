@@ -216,6 +216,7 @@ class Status(_message.Message):
     ENGINE_STATISTICS_FIELD_NUMBER: _builtins.int
     MEMORY_BYTES_FIELD_NUMBER: _builtins.int
     SERIAL_FIELD_NUMBER: _builtins.int
+    PROBE_SECONDS_FIELD_NUMBER: _builtins.int
     sequence: _builtins.int
     """Grows with every status of one epoch, so that a reader can ignore an older one."""
     state: Global___State.ValueType
@@ -248,6 +249,8 @@ class Status(_message.Message):
     """Resident in the worker's process and its children, as of a few seconds ago."""
     serial: _builtins.bool
     """Its engine runs one request at a time, however many slots it has."""
+    probe_seconds: _builtins.float
+    """Seconds a token in the engine's start-up probe, or 0. Unlike `rates`, it does not vary with prompts or load."""
     @_builtins.property
     def worker(self) -> _indexer_pb2.Member: ...
     @_builtins.property
@@ -278,10 +281,11 @@ class Status(_message.Message):
         engine_statistics: _builtins.bytes = ...,
         memory_bytes: _builtins.int = ...,
         serial: _builtins.bool = ...,
+        probe_seconds: _builtins.float = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _typing.Literal["rates", b"rates", "worker", b"worker"]  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_seconds", b"backlog_seconds", "context", b"context", "engine_pid", b"engine_pid", "engine_statistics", b"engine_statistics", "memory_bytes", b"memory_bytes", "model", b"model", "namespace", b"namespace", "pid", b"pid", "queued", b"queued", "rates", b"rates", "renderer", b"renderer", "sequence", b"sequence", "serial", b"serial", "service_seconds", b"service_seconds", "slots", b"slots", "state", b"state", "storage", b"storage", "store_bytes", b"store_bytes", "store_quota_bytes", b"store_quota_bytes", "wait_seconds", b"wait_seconds", "worker", b"worker"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["backlog_seconds", b"backlog_seconds", "context", b"context", "engine_pid", b"engine_pid", "engine_statistics", b"engine_statistics", "memory_bytes", b"memory_bytes", "model", b"model", "namespace", b"namespace", "pid", b"pid", "probe_seconds", b"probe_seconds", "queued", b"queued", "rates", b"rates", "renderer", b"renderer", "sequence", b"sequence", "serial", b"serial", "service_seconds", b"service_seconds", "slots", b"slots", "state", b"state", "storage", b"storage", "store_bytes", b"store_bytes", "store_quota_bytes", b"store_quota_bytes", "wait_seconds", b"wait_seconds", "worker", b"worker"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 

@@ -31,7 +31,7 @@ from kvmesh_worker.staging import Staging
 POLL_SECONDS = 1
 # What was seen of the slots this recently is enough to begin a save, which is checked again afterwards.
 _FRESH_SECONDS = 0.05
-# By then the server has tokenized a request and given it a slot, unless it has none.
+# By then the server has tokenized a request and given it a slot.
 _PLACING_SECONDS = 1
 _NO_TOKEN = 1 << 30
 
@@ -233,7 +233,9 @@ class SharedServer(LlamaServer):
         """A request on its way may take any slot. A restore into that would wait for its reply, and overwrite it."""
         deadline, claims = time.monotonic() + _PLACING_SECONDS, self.sight.claims.values()
         await self._look()
-        while any(claim.running and claim.place is None for claim in claims) and time.monotonic() < deadline:
+        while any(claim.running and claim.place is None for claim in claims):
+            if time.monotonic() > deadline or all(seen["is_processing"] for seen in self.sight.slots):
+                return
             await asyncio.sleep(0.002)
             await self._look()
 

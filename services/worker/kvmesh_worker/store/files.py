@@ -72,7 +72,8 @@ class ChunkWriter:
     def write(self, data: bytes) -> None:
         if sys.platform == "linux" and self._check.left == self.chunk.file_bytes:
             # Otherwise ext4 books each page by itself, which takes a tenth of a transfer's time.
-            os.posix_fallocate(self._file.fileno(), 0, self.chunk.file_bytes)
+            with suppress(OSError):
+                os.posix_fallocate(self._file.fileno(), 0, self.chunk.file_bytes)
         self._check.update(data)
         self._file.write(data)
 
