@@ -39,11 +39,11 @@ def meter():
 
 
 def test_a_worker_learns_from_peers_how_much_dearer_the_depths_are_that_it_has_not_measured(meter):
-    for peer in ((0.01, 0.015, 0.025, 0.9), (0.5,), ()):
+    for peer in ((1.5, 3, 4, 9), (50,), ()):
         meter.hear(peer)
-    assert meter.rates.prefill == pytest.approx((0.001, 0.0015, 0.0025, 0.005))
-    meter.step(Usage(1024, 2000, 4), computing=1)
-    assert meter.rates.prefill == pytest.approx((0.001, 0.002, 0.0025, 0.005), rel=0.01)
+    assert meter.rates.prefill == pytest.approx((0.0015, 0.003, 0.004, 0.009))
+    meter.step(Usage(512, 2000, 10), computing=1)
+    assert meter.depth_costs == pytest.approx((1.5, 5, 5, 9), rel=0.02)
 
 
 def test_one_token_does_not_set_the_rate_of_a_depth(meter):

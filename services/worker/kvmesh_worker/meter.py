@@ -38,9 +38,10 @@ class Meter:
         self._save, self.load, self.assemble = (Pace(50_000, 256, copy) for _ in range(3))
         # Seconds for which a request holds a slot, and spends on its reply.
         self.service, self.reply = Pace(10, 0.1, 0.1), Pace(10, 0.1, 0.1)
-        self._prefill = {0: Pace(4096, facts.probe.computed, facts.probe.compute_seconds)}
-        self._decode = Pace(512, 1, 4 * self._prefill[0].seconds)
-        self._peer_prefill: Sequence[float] = ()
+        self.probe_seconds = facts.probe.compute_seconds / facts.probe.computed
+        self._prefill: dict[int, Pace] = {}
+        self._heard_costs: Sequence[float] = ()
+        self._decode = Pace(512, 1, 4 * self.probe_seconds)
         self._links: dict[str, tuple[Pace, float]] = {}
 
     def _learn_sizes(self, tokens: int, size: int) -> None:
@@ -66,9 +67,14 @@ class Meter:
         if usage.generated > 1:
             self._decode.add(usage.generated, usage.generate_seconds)
 
-    def hear(self, prefill: Sequence[float]) -> None:
-        """Takes from a peer's rates how much dearer deep tokens are, until we have computed some ourselves."""
-        self._peer_prefill = max(tuple(prefill), self._peer_prefill, key=len)
+    @property
+    def depth_costs(self) -> list[float]:
+        """The prefill rates as multiples of the probe's, which is how they carry over to another machine."""
+        return [seconds / self.probe_seconds for seconds in self.rates.prefill]
+
+    def hear(self, depth_costs: Sequence[float]) -> None:
+        """A peer's figures stand in for the depths at which we have not computed yet."""
+        self._heard_costs = max(tuple(depth_costs), self._heard_costs, key=len)
 
     def transfer(self, peer: str, size: int, seconds: float, *, too_slow: bool) -> None:
         # A short transfer shows the latency, or a busy moment, not the rate.
@@ -83,11 +89,10 @@ class Meter:
 
     @property
     def rates(self) -> Rates:
-        prefill, heard = [self._prefill[0].seconds], self._peer_prefill
-        for index in range(1, max(*self._prefill, len(heard) - 1) + 1):
-            like_peer = prefill[0] * heard[index] / heard[0] if index < len(heard) and heard[0] else 0
-            # Twice the depth is at most twice as dear.
-            estimate = min(max(prefill[-1], like_peer), 2 * prefill[-1])
+        prefill, heard = list[float](), self._heard_costs
+        for index in range(max([0, *self._prefill, len(heard) - 1]) + 1):
+            like_peer = self.probe_seconds * heard[index] if index < len(heard) else 0
+            estimate = max(like_peer, prefill[-1] if prefill else self.probe_seconds)
             prefill.append(self._prefill[index].seconds if index in self._prefill else estimate)
         return Rates(
             prefill=tuple(prefill),

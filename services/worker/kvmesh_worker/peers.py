@@ -102,7 +102,7 @@ class Peers:
         answers = await self._ask(peers, pb.Prefix(namespace=namespace, tokens=wanted.packed), timeout)
         offers = []
         for peer, answer in zip(peers, answers, strict=True):
-            meter.hear(answer.prefill)
+            meter.hear(answer.depth_costs)
             offers.append((Offer(answer.stored_tokens, peer=peer.id, fork=answer.fork_tokens), peer))
             # Only a peer that claimed the prompt before us is waited for, or two could wait for each other.
             if not answer.computing or holdings.get(peer.id, Holdings()).computing > have:
@@ -137,7 +137,7 @@ class Peers:
             timeout = decisions.patience(offer, have, meter.rates)
             try:
                 shared = await self._stub(peer).Share(request, metadata=rpc.call_metadata(self._trust), timeout=timeout)
-                meter.hear(shared.prefill)
+                meter.hear(shared.depth_costs)
             except grpc.aio.AioRpcError as error:
                 log.info("stopped waiting for a peer", peer=peer.id, reason=_reason(error))
         budget = meter.rates.worth(have, offer.tokens) + 0.25

@@ -197,8 +197,8 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
         offers += cache.offers(prefix.namespace, tokens) if cache else []
         return max(offers, key=lambda pair: (pair[0].tokens, pair[1] is None, -pair[0].seconds))
 
-    def _prefill_rates(self) -> tuple[float, ...]:
-        return self._worker.cache.meter.rates.prefill if self._worker.cache else ()
+    def _depth_costs(self) -> list[float]:
+        return self._worker.cache.meter.depth_costs if self._worker.cache else []
 
     async def Offer(self, request: pb.OfferRequest, context: rpc.Context) -> pb.OfferResponse:
         offer, _ = self._best_share(request.prefix)
@@ -209,7 +209,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
             computing=offer.computing,
             fork_tokens=self._archive.store.tree.fork(request.prefix.namespace, Tokens(request.prefix.tokens)),
             sketch=self._worker.peers.sketch,
-            prefill=self._prefill_rates(),
+            depth_costs=self._depth_costs(),
         )
 
     async def Share(self, request: pb.ShareRequest, context: rpc.Context) -> pb.ShareResponse:
@@ -220,7 +220,7 @@ class WorkerService(worker_pb2_grpc.WorkerServicer):
                 slot, request.prefix.namespace, Tokens(request.prefix.tokens)[: offer.tokens]
             )
         await self._archive.flush()
-        return pb.ShareResponse(prefill=self._prefill_rates())
+        return pb.ShareResponse(depth_costs=self._depth_costs())
 
     async def FetchChunks(self, request: pb.FetchChunksRequest, context: rpc.Context) -> None:  # type: ignore[override]
         rpc.adopt_request_id(context)

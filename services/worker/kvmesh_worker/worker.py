@@ -82,7 +82,6 @@ class Worker:
         if facts:
             status.model, status.namespace, status.renderer = facts.model, facts.namespace, facts.renderer
             status.context, status.storage, status.serial = facts.context, facts.storage, facts.piped
-            status.probe_seconds = facts.probe.compute_seconds / facts.probe.computed
         if self.standby.model and not cache:
             status.model = self.standby.model
             status.rates.CopyFrom(_UNMEASURED.to_message())
@@ -91,6 +90,7 @@ class Worker:
             rates = cache.meter.rates
             status.engine_pid, status.engine_statistics = cache.engine.facts.pid, cache.engine.statistics
             status.rates.CopyFrom(rates.to_message())
+            status.probe_seconds = cache.meter.probe_seconds
             status.queued = len(cache.queue) + cache.sharing
             status.wait_seconds, status.service_seconds = cache.wait_seconds(), cache.meter.service.seconds
             status.backlog_seconds = sum(job.prompt_seconds(rates) for job in cache.jobs)

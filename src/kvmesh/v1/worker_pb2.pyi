@@ -888,7 +888,7 @@ class OfferResponse(_message.Message):
     COMPUTING_FIELD_NUMBER: _builtins.int
     SKETCH_FIELD_NUMBER: _builtins.int
     FORK_TOKENS_FIELD_NUMBER: _builtins.int
-    PREFILL_FIELD_NUMBER: _builtins.int
+    DEPTH_COSTS_FIELD_NUMBER: _builtins.int
     stored_tokens: _builtins.int
     """Leading tokens that FetchChunks would send now."""
     shareable_tokens: _builtins.int
@@ -904,8 +904,8 @@ class OfferResponse(_message.Message):
     fork_tokens: _builtins.int
     """Where the tokens part from a prompt that it has stored, or 0: a place for a checkpoint."""
     @_builtins.property
-    def prefill(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
-        """As in Rates. They tell the caller how much dearer the depths are that it has not computed at yet."""
+    def depth_costs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+        """Its Rates.prefill over its Status.probe_seconds: a guide to the depths at which the caller has not computed yet."""
 
     def __init__(
         self,
@@ -916,11 +916,11 @@ class OfferResponse(_message.Message):
         computing: _builtins.bool = ...,
         sketch: _builtins.bytes = ...,
         fork_tokens: _builtins.int = ...,
-        prefill: _abc.Iterable[_builtins.float] | None = ...,
+        depth_costs: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["computing", b"computing", "fork_tokens", b"fork_tokens", "prefill", b"prefill", "share_seconds", b"share_seconds", "shareable_tokens", b"shareable_tokens", "sketch", b"sketch", "stored_tokens", b"stored_tokens"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["computing", b"computing", "depth_costs", b"depth_costs", "fork_tokens", b"fork_tokens", "share_seconds", b"share_seconds", "shareable_tokens", b"shareable_tokens", "sketch", b"sketch", "stored_tokens", b"stored_tokens"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
@@ -950,19 +950,19 @@ Global___ShareRequest: _TypeAlias = ShareRequest  # noqa: Y015
 class ShareResponse(_message.Message):
     DESCRIPTOR: _descriptor.Descriptor
 
-    PREFILL_FIELD_NUMBER: _builtins.int
+    DEPTH_COSTS_FIELD_NUMBER: _builtins.int
     @_builtins.property
-    def prefill(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
+    def depth_costs(self) -> _containers.RepeatedScalarFieldContainer[_builtins.float]:
         """As in OfferResponse, now that the prefix is computed."""
 
     def __init__(
         self,
         *,
-        prefill: _abc.Iterable[_builtins.float] | None = ...,
+        depth_costs: _abc.Iterable[_builtins.float] | None = ...,
     ) -> None: ...
     _HasFieldArgType: _TypeAlias = _Never  # noqa: Y015
     def HasField(self, field_name: _HasFieldArgType) -> _builtins.bool: ...
-    _ClearFieldArgType: _TypeAlias = _typing.Literal["prefill", b"prefill"]  # noqa: Y015
+    _ClearFieldArgType: _TypeAlias = _typing.Literal["depth_costs", b"depth_costs"]  # noqa: Y015
     def ClearField(self, field_name: _ClearFieldArgType) -> None: ...
     def WhichOneof(self, oneof_group: _Never) -> None: ...
 
