@@ -133,7 +133,7 @@ class Dispatch:
         return self._fleet.links.get(self._previous.worker) if self._previous else None
 
     def _idle_home(self, candidates: list[Link]) -> Link | None:
-        """It can fetch whatever it has lost since the previous turn."""
+        """The worker of the previous turn, if it is idle. It can fetch whatever it has lost since."""
         previous, home, transcript = self._previous, self._home, self._task.transcript
         if not (previous and home and transcript and transcript.adds_little):
             return None
