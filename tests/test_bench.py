@@ -3,9 +3,10 @@
 import json
 import subprocess
 
+import psutil
 import pytest
 
-from harness.processes import KVMESH, flags
+from harness.processes import KVMESH, Process, alive, eventually, flags
 
 
 @pytest.fixture
@@ -42,6 +43,14 @@ def test_any_endpoint_can_be_driven(bare):
 
 def test_streams_are_timed_through_a_router(bench):
     assert bench(suite="streams", streams=5)["5 streams: slowest"]["kvmesh"] > 0
+
+
+def test_sigterm_ends_a_benchmark_that_a_script_runs_in_the_background(start, tmp_path):
+    ignoring_sigint = ["sh", "-c", 'trap "" INT; exec "$@"', "sh"]
+    bench = start(Process([*ignoring_sigint, *KVMESH, "bench", "--suite=streams", "--runs=300"], tmp_path / "log"))
+    children = eventually(psutil.Process(bench.popen.pid).children)
+    assert bench.stop() == 130
+    assert not any(map(alive, children))
 
 
 @pytest.mark.parametrize("suite", ["transfer", "lookup"])

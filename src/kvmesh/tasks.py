@@ -100,6 +100,13 @@ async def race(*works: Coroutine[Any, Any, object]) -> None:
         task.result()
 
 
+def interrupt_on_sigterm() -> None:
+    """Makes SIGTERM clean up as Ctrl-C does."""
+    # A script's background jobs inherit an ignored SIGINT.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+
+
 def stop_signal() -> asyncio.Event:
     """An event that SIGTERM, Ctrl-C and a closed terminal set."""
     stop = asyncio.Event()

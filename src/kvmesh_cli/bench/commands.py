@@ -1,7 +1,6 @@
 """`kvmesh bench`."""
 
 import importlib.util
-import signal
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -9,6 +8,7 @@ from typing import Annotated
 import uvloop
 
 from kvmesh.errors import SetupError
+from kvmesh.tasks import interrupt_on_sigterm
 from kvmesh_cli import options as o
 from kvmesh_cli.options import option
 from kvmesh_cli.urls import base_url
@@ -75,8 +75,7 @@ def bench(
     from kvmesh_cli.bench import streams as streaming
     from kvmesh_cli.provision import programs
 
-    # So that SIGTERM cleans up as Ctrl-C does.
-    signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+    interrupt_on_sigterm()
     suite = suite or (Suite.MIX if endpoint or hearth or sglang_router else Suite.ENGINE)
     if suite != Suite.MIX and (endpoint or hearth or sglang_router):
         raise SetupError("--endpoint, --hearth and --sglang-router belong to --suite mix")

@@ -1,7 +1,6 @@
 """The `bench simulate` command."""
 
 import math
-import signal
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
@@ -10,6 +9,7 @@ import typer
 import uvloop
 
 from kvmesh.errors import SetupError
+from kvmesh.tasks import interrupt_on_sigterm
 from kvmesh_cli import options as o
 from kvmesh_cli.options import option
 
@@ -88,8 +88,7 @@ def simulate(
         from kvmesh_cli.bench.simulate.check import WORKERS, run_for_real, small_slice
         from kvmesh_cli.provision import programs
 
-        # So that SIGTERM cleans up as Ctrl-C does.
-        signal.signal(signal.SIGTERM, lambda *_: signal.raise_signal(signal.SIGINT))
+        interrupt_on_sigterm()
         trace = small_slice(trace, requests or 100)
         context = max(request.prompt_tokens + request.reply_tokens for request in trace) + 1
         flags = o.engine_flags(engine_flags)
