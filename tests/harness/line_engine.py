@@ -4,7 +4,7 @@ It obeys the last user message that it holds, and answers one byte a token, whic
 
     say TEXT      replies TEXT and ends its turn
     repeat TEXT   replies TEXT for ever, and `slowly TEXT` does so at 100 tokens a second
-    print TEXT    writes TEXT into the protocol
+    print TEXT    writes TEXT into the protocol and falls silent; `babble TEXT` writes it before every token
     crash, sleep, spin SECONDS
 
 The journal has a line for each command, with what the engine then holds.
@@ -69,9 +69,9 @@ class Engine:
         verb, _, text = before.rpartition(USER)[2].removesuffix(b"<|eot_id|>").partition(b" ")
         if verb == b"crash":
             sys.exit("the reactor is on fire")
-        if verb == b"print":
+        if verb in (b"print", b"babble"):
             print(text.decode(), flush=True)
-        time.sleep({b"sleep": 3600, b"slowly": 0.01}.get(verb, 0))
+        time.sleep({b"sleep": 3600, b"print": 3600, b"slowly": 0.01}.get(verb, 0))
         until = time.monotonic() + (float(text) if verb == b"spin" and not said else 0)
         while time.monotonic() < until:
             pass
