@@ -21,6 +21,8 @@ from tiny_models import tiny_model  # noqa: E402
 def pytest_configure():
     # The tests start some thousand Python processes, each of which would compile its modules again.
     os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    # In each that imports NumPy, further threads would spin for a tenth of a second.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
 
 
 @pytest.fixture(scope="session")

@@ -17,7 +17,9 @@ NO_FLASH = ("-fa", "off")
 QUANTIZED = ("-ctk", "q8_0", "-ctv", "q8_0", "-fa", "on")
 STORAGE = {"gemma3": "rows and checkpoints", "lfm2": "rows and checkpoints", "mamba": "checkpoints"}
 CASES = [
-    *((model, flags) for model in ("llama", "gemma3", "lfm2", "mamba") for flags in ((), NO_FLASH, QUANTIZED)),
+    *((model, flags) for model in ("llama", "gemma3", "lfm2") for flags in ((), NO_FLASH, QUANTIZED)),
+    # It has no attention for those settings to change.
+    ("mamba", ()),
     ("gemma3", ("--swa-full",)),
     ("deepseek2", ()),
     ("qwen2vl", ()),
