@@ -25,6 +25,7 @@ def test_first_tokens_are_timed_beside_the_bare_engine(bench):
     assert all(value > 0 for values in rows.values() for value in values.values())
 
 
+@pytest.mark.slow
 def test_on_the_mix_kvmesh_computes_no_more_than_the_limit(bench, tmp_path):
     rows = bench(suite="mix", tokens=600, plot=tmp_path / "mix.svg")
     tokens, disk = rows["the whole mix: computed"], rows["stored"]
@@ -54,6 +55,7 @@ def test_sigterm_ends_a_benchmark_that_a_script_runs_in_the_background(start, tm
 
 
 @pytest.mark.parametrize("suite", ["transfer", "lookup"])
+@pytest.mark.slow
 def test_the_parts_are_measured_beside_their_baselines(bench, suite):
     rows = bench(suite=suite, tokens=600)
     assert rows

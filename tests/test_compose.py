@@ -280,6 +280,7 @@ def stack():
         yield stack
 
 
+@pytest.mark.slow
 def test_with_nothing_set_the_services_answer_from_the_demonstration_model(compose, tmp_path, stack):
     machine = Machine(compose("compose.yaml")["services"], tmp_path / "machine", stack).up()
     router = machine.router()

@@ -138,6 +138,7 @@ def test_state_that_exists_only_in_a_peers_slot_is_fetched(fleet, ledger):
     assert outcome.prompt_tokens - outcome.reused_tokens == ledger.new_tokens(ledger.bare.tokens(messages))
 
 
+@pytest.mark.slow
 def test_on_a_slow_link_the_worker_computes_instead_of_fetching(fleet, ledger, bare):
     port = free_port()
     link = SlowLink(port, bytes_a_second=100_000)
@@ -159,7 +160,7 @@ def test_on_a_slow_link_the_worker_computes_instead_of_fetching(fleet, ledger, b
     link.close()
 
 
-@pytest.mark.parametrize("routers", [1, 2])
+@pytest.mark.parametrize("routers", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_simultaneous_requests_compute_their_common_prefix_once(fleet, ledger, bare, routers):
     routers = [two_workers(fleet), *(fleet.add_router().ready() for _ in range(routers - 1))]
     for attempt in range(3):
@@ -172,7 +173,7 @@ def test_simultaneous_requests_compute_their_common_prefix_once(fleet, ledger, b
     assert all(matches_cold_run(reply, prompt, bare) for reply, prompt in zip(replies, prompts, strict=True))
 
 
-@pytest.mark.parametrize("fate", ["is cancelled", "loses its worker"])
+@pytest.mark.parametrize("fate", ["is cancelled", pytest.param("loses its worker", marks=pytest.mark.slow)])
 def test_those_who_wait_for_a_prefix_carry_on_when_the_first(fleet, fate):
     router, prefix = two_workers(fleet, slots=1), system(1, 4000)
     with ThreadPoolExecutor() as pool, send_and_hold(router, messages=[prefix, user("leader")], max_tokens=1) as leader:
@@ -186,6 +187,7 @@ def test_those_who_wait_for_a_prefix_carry_on_when_the_first(fleet, fate):
         assert all(follower.result()["choices"] for follower in followers)
 
 
+@pytest.mark.slow
 def test_two_routers_and_32_clients_get_cold_answers_and_keep_both_workers_busy(fleet, bare):
     for _ in range(2):
         fleet.add_worker()

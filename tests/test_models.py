@@ -17,12 +17,14 @@ NO_FLASH = ("-fa", "off")
 QUANTIZED = ("-ctk", "q8_0", "-ctv", "q8_0", "-fa", "on")
 STORAGE = {"gemma3": "rows and checkpoints", "lfm2": "rows and checkpoints", "mamba": "checkpoints"}
 CASES = [
-    *((model, flags) for model in ("llama", "gemma3", "lfm2") for flags in ((), NO_FLASH, QUANTIZED)),
-    # It has no attention for those settings to change.
-    ("mamba", ()),
-    ("gemma3", ("--swa-full",)),
-    ("deepseek2", ()),
-    ("qwen2vl", ()),
+    *((model, ()) for model in ("llama", "gemma3", "lfm2", "mamba", "deepseek2", "qwen2vl")),
+    *(("llama", flags) for flags in (NO_FLASH, QUANTIZED)),
+    *(
+        pytest.param(model, flags, marks=pytest.mark.slow)
+        for model in ("gemma3", "lfm2", "mamba")
+        for flags in (NO_FLASH, QUANTIZED)
+    ),
+    pytest.param("gemma3", ("--swa-full",), marks=pytest.mark.slow),
 ]
 
 
@@ -77,7 +79,7 @@ def test_a_turn_is_reused_after_eviction_a_move_and_a_restart(up, start, engine,
     Suite(mesh, bare.ready(), COLD_TOLERANCE * (3 if flags == QUANTIZED else 1)).run()
 
 
-@pytest.mark.parametrize("architecture", ["llama", "gemma3"])
+@pytest.mark.parametrize("architecture", ["llama", pytest.param("gemma3", marks=pytest.mark.slow)])
 def test_a_format_that_we_do_not_know_is_stored_whole(up, start, engine, tmp_path, architecture):
     model, relay = tiny_model(architecture), Path(__file__).parent / "harness/faulty_engine.py"
     env = {"REAL_ENGINE": str(engine), "RECORD": str(tmp_path / "record"), "NEWER_FORMAT": "1"}
@@ -87,7 +89,9 @@ def test_a_format_that_we_do_not_know_is_stored_whole(up, start, engine, tmp_pat
     Suite(mesh, start(BareEngine(engine, model, tmp_path)).ready()).run()
 
 
-@pytest.mark.parametrize("opening", ["<|endoftext|>", "<|endoftext|>" * 12], ids=["short", "long"])
+@pytest.mark.parametrize(
+    "opening", [pytest.param("<|endoftext|>", marks=pytest.mark.slow), "<|endoftext|>" * 12], ids=["short", "long"]
+)
 def test_a_turn_is_reused_although_the_template_drops_the_end_of_its_prompt(up, start, engine, tmp_path, opening):
     # As one that opens the reply's reasoning does, here also where no reply is asked for.
     model, flags = tiny_model("lfm2"), ("--chat-template", CHAT_TEMPLATE + opening)

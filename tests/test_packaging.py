@@ -82,6 +82,7 @@ def test_the_wheel_built_from_the_sdist_serves(source, tmp_path):
     assert_serves(install(wheel, tmp_path), tmp_path)
 
 
+@pytest.mark.slow
 def test_an_installation_from_a_git_url_serves_a_subprocess_engine(source, tmp_path):
     """Unlike the other tests of those engines, with the newest libraries that pyproject.toml allows."""
     git = "git", "-c", "user.name=Test", "-c", "user.email=test@example.com"

@@ -159,7 +159,7 @@ def test_a_store_that_cannot_be_written_fails_no_request(up, ledger):
     eventually(lambda: "could not store a saved slot" in mesh.log.read_text())
 
 
-@pytest.mark.parametrize("slots", [1, 2])
+@pytest.mark.parametrize("slots", [pytest.param(1, marks=pytest.mark.slow), 2])
 def test_side_requests_do_not_cost_a_long_chat_its_state(up, ledger, slots):
     mesh, chat = up(slots=slots), [user("long", 400)]
     for number in range(3):

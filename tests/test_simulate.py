@@ -114,6 +114,7 @@ def test_bad_settings_are_refused_with_their_cause(chats, tmp_path):
         assert "is not a positive number" in invoke(chats, load=share).stderr
 
 
+@pytest.mark.slow
 def test_real_workers_reuse_what_the_simulator_says(chats, engine, model):
     command = "from kvmesh_cli.bench.simulate.command import simulate; import typer; typer.run(simulate)"
     options = flags(model=model, llama_server=engine, threads=1, slots=1, requests=10, load=2)
