@@ -18,6 +18,7 @@ def bench(engine, model):
     return bench
 
 
+@pytest.mark.slow
 def test_first_tokens_are_timed_beside_the_bare_engine(bench):
     rows = bench(tokens=600)
     for case in ("cold", "in its slot", "beside a long prompt", "after a restart"):

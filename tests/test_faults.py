@@ -24,7 +24,7 @@ def busy_worker(router):
     return eventually(lambda: [worker for worker in router.workers() if worker["busy_slots"]])[0]
 
 
-@pytest.mark.parametrize("victim", ["engine_pid", "pid"])
+@pytest.mark.parametrize("victim", ["engine_pid", pytest.param("pid", marks=pytest.mark.slow)])
 def test_a_death_is_unseen_before_the_first_byte_and_an_error_after_it(fleet, bare, victim):
     for _ in range(2):
         fleet.add_worker()
@@ -43,7 +43,9 @@ def test_a_death_is_unseen_before_the_first_byte_and_an_error_after_it(fleet, ba
     assert not any(chunk["choices"][0]["finish_reason"] for chunk in chunks)
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "hung"])
+@pytest.mark.parametrize(
+    "how", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)], ids=["dead", "hung"]
+)
 def test_an_engine_is_restarted_and_its_stored_state_used_again(up, ledger, how):
     mesh, messages = up(), [user(1, 200)]
     ledger.turn(mesh, messages)

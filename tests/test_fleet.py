@@ -68,6 +68,7 @@ def test_drain_lets_a_running_request_finish(fleet):
     assert reused(router.chat([user(1)])) > 50
 
 
+@pytest.mark.slow
 def test_when_the_whole_fleet_stops_workers_only_save(up, ledger):
     mesh, messages = up(workers=2), [user(1, 200)]
     ledger.turn(mesh, messages)
@@ -173,7 +174,8 @@ def test_simultaneous_requests_compute_their_common_prefix_once(fleet, ledger, b
     assert all(matches_cold_run(reply, prompt, bare) for reply, prompt in zip(replies, prompts, strict=True))
 
 
-@pytest.mark.parametrize("fate", ["is cancelled", pytest.param("loses its worker", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("fate", ["is cancelled", "loses its worker"])
+@pytest.mark.slow
 def test_those_who_wait_for_a_prefix_carry_on_when_the_first(fleet, fate):
     router, prefix = two_workers(fleet, slots=1), system(1, 4000)
     with ThreadPoolExecutor() as pool, send_and_hold(router, messages=[prefix, user("leader")], max_tokens=1) as leader:

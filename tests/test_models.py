@@ -17,13 +17,14 @@ NO_FLASH = ("-fa", "off")
 QUANTIZED = ("-ctk", "q8_0", "-ctv", "q8_0", "-fa", "on")
 STORAGE = {"gemma3": "rows and checkpoints", "lfm2": "rows and checkpoints", "mamba": "checkpoints"}
 CASES = [
-    *((model, ()) for model in ("llama", "gemma3", "lfm2", "mamba", "deepseek2", "qwen2vl")),
+    *((model, ()) for model in ("llama", "gemma3", "lfm2", "mamba")),
     *(("llama", flags) for flags in (NO_FLASH, QUANTIZED)),
     *(
         pytest.param(model, flags, marks=pytest.mark.slow)
         for model in ("gemma3", "lfm2", "mamba")
         for flags in (NO_FLASH, QUANTIZED)
     ),
+    *(pytest.param(model, (), marks=pytest.mark.slow) for model in ("deepseek2", "qwen2vl")),
     pytest.param("gemma3", ("--swa-full",), marks=pytest.mark.slow),
 ]
 

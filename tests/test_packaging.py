@@ -74,6 +74,7 @@ def assert_serves(kvmesh, folder, engine=None):
             up.kill()
 
 
+@pytest.mark.slow
 def test_the_wheel_built_from_the_sdist_serves(source, tmp_path):
     # With neither --wheel nor --sdist, uv builds the sdist, and then the wheel from that.
     run("uv", "build", "--python", sys.executable, "--out-dir", tmp_path / "dist", cwd=source)

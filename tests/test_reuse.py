@@ -81,7 +81,15 @@ def test_one_wrong_chunk_would_fail_the_comparison_with_a_cold_run(up, ledger, b
     assert not matches_cold_run(ledger.turn(mesh.start().ready(), messages), messages[:-1], bare)
 
 
-@pytest.mark.parametrize("damage", ["flipped", "truncated", "swapped", "deleted"])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        "flipped",
+        pytest.param("truncated", marks=pytest.mark.slow),
+        pytest.param("swapped", marks=pytest.mark.slow),
+        "deleted",
+    ],
+)
 def test_a_damaged_chunk_is_dropped_and_computed_again(up, ledger, bare, damage):
     mesh, messages = up(), [user(1, 350)]
     ledger.turn(mesh, messages)

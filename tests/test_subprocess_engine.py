@@ -36,6 +36,7 @@ def cold(mesh, messages):
     return text
 
 
+@pytest.mark.slow
 def test_a_conversation_moves_to_another_worker_with_its_state(mesh):
     messages, first = second_turn(mesh, "moving")
     assert mesh.http.post(f"/admin/workers/{first['worker']}/drain").status_code == 200
