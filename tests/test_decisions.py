@@ -166,6 +166,20 @@ def test_a_long_prompt_gives_way_to_a_short_one_but_not_for_ever():
     assert pause(long) == 0
 
 
+def test_a_prompt_stays_out_of_the_batch_of_a_stream_that_is_about_to_begin():
+    first = Job(NAMESPACE, Tokens.of([0] * 200), asked=10, streams=True)
+    second = Job(NAMESPACE, Tokens.of([1] * 200))
+
+    def pause(ahead=first, job=second, rates=CPU, now=10):
+        return decisions.staying_behind(job, [ahead, job], rates, now)
+
+    assert CPU.compute(0, 200) < pause() < 3 * CPU.compute(0, 200)
+    assert pause(now=13) == pause(replace(first, replying_since=10)) == pause(replace(first, asked=None)) == 0
+    # Nobody sees a first token that is not streamed, and prompts that take no time are better batched.
+    assert pause(replace(first, streams=False)) == pause(rates=GPU) == 0
+    assert pause(job=replace(second, done=150)) == 0
+
+
 def test_a_prefix_that_many_wait_for_goes_before_a_shorter_prompt():
     shared, other = (Job(NAMESPACE, Tokens.of([0] * length)) for length in (1000, 600))
     shared.forks = [Fork(shared.prompt)] * 2

@@ -2,15 +2,17 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import structlog
 
 from kvmesh.prefix import Name, Tokens, rewinds
-from kvmesh.tasks import Background, in_thread, uninterrupted
+from kvmesh.tasks import Background, in_thread, race, uninterrupted
+from kvmesh_worker import decisions
 from kvmesh_worker.engine import Engine, EngineDown, EngineFacts, SlotTaken, StateRefused
 from kvmesh_worker.meter import Meter
 from kvmesh_worker.owners import Owners
@@ -28,6 +30,9 @@ log = structlog.get_logger()
 _FUSE_SECONDS = 300
 _FAULTS = (StateRefused, UnknownLayout, OSError)
 
+# Returns at a good moment for work in the background.
+Lull = Callable[[], Coroutine[None, None, None]]
+
 
 def _read(path: Path, layout: Layout, held: Held) -> SlotFile:
     """Raises unless every byte parses and the file agrees with what was last run in the slot."""
@@ -42,6 +47,10 @@ def _read(path: Path, layout: Layout, held: Held) -> SlotFile:
     # Of the engine's own checkpoints, the one to keep is the last that the next turn is sure to extend.
     earlier = [state for state in parsed.states[:-1] if 0 < state.position <= max(held.boundary, held.mark)]
     return replace(parsed, states=(*earlier[-1:], *parsed.states[-1:]))
+
+
+async def _until_due(lull: Lull, flush: asyncio.Event, latest: float) -> None:
+    await race(lull(), flush.wait(), asyncio.sleep(latest - time.monotonic()))
 
 
 class _Fuse:
@@ -76,6 +85,7 @@ class Archive:
         self.owners = owners or Owners(store.folder, store.tree.namespaces)
         self._cuts = Background()
         self._cutting = asyncio.Lock()
+        self._next_flush = asyncio.Event()
         self._expected: dict[Slot, tuple[Match, asyncio.Task[Path]]] = {}
         self._saving, self._restoring = _Fuse(), _Fuse()
 
@@ -85,6 +95,8 @@ class Archive:
 
     async def flush(self) -> None:
         """Returns when all that has been saved so far is in the store."""
+        self._next_flush.set()
+        self._next_flush = asyncio.Event()
         await self._cuts.join()
 
     async def purge(self, doomed: Callable[[Name], bool]) -> tuple[int, list[str]]:
@@ -101,10 +113,10 @@ class Archive:
             with suppress(OSError):
                 await self.staging.make_spare(sum(chunk.file_bytes for chunk in tree.files_of(match)))
 
-    async def save(self, engine: Engine, slot: Slot, meter: Meter, *, anchor: bool) -> None:
+    async def save(self, engine: Engine, slot: Slot, meter: Meter, lull: Lull, *, anchor: bool) -> None:
         held = slot.held
         try:
-            await self._save(engine, slot, meter, anchor)
+            await self._save(engine, slot, meter, lull, anchor)
         except SlotTaken as error:
             # The state stays ours, since its next turn may find it in the server's own cache.
             log.info("could not save a slot", slot=slot.id, reason=str(error))
@@ -114,7 +126,7 @@ class Archive:
             unusable = held.unknown and not (rewinds(held.namespace) or held.mark)
             slot.held = Held() if unusable else replace(held, storable=False)
 
-    async def _save(self, engine: Engine, slot: Slot, meter: Meter, anchor: bool) -> None:
+    async def _save(self, engine: Engine, slot: Slot, meter: Meter, lull: Lull, anchor: bool) -> None:
         """Reveals all of the slot's tokens. Cutting the file into chunks goes on in the background."""
         held, layout = slot.held, engine.facts.layout
         if not (layout and held.storable and held.length):
@@ -130,10 +142,15 @@ class Archive:
             self.staging.mark_saved(file, Saved(held.namespace, parsed.tokens, prompt_end, stops))
             meter.saved(length, file.size, seconds)
             slot.held = replace(held, tokens=parsed.tokens, unknown=0, prompt_end=prompt_end, saved=length)
-            self._cuts.spawn(self._cut(slot.held, file, parsed, anchor, stack.pop_all()))
+            latest = time.monotonic() + decisions.cut_delay(held, seconds)
+            due = partial(_until_due, lull, self._next_flush, latest)
+            self._cuts.spawn(self._cut(slot.held, file, parsed, anchor, due, stack.pop_all()))
 
-    async def _cut(self, held: Held, file: StagedFile, parsed: SlotFile, anchor: bool, in_use: AsyncExitStack) -> None:
+    async def _cut(
+        self, held: Held, file: StagedFile, parsed: SlotFile, anchor: bool, due: Lull, in_use: AsyncExitStack
+    ) -> None:
         async with in_use, self._cutting:
+            await due()
             try:
                 await self.owners.keep()
                 await self.store.cut(held.namespace, file.path, parsed, held.prompt_end, anchor=anchor)

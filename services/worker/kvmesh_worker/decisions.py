@@ -13,10 +13,14 @@ _LOSS_CHANCE = 0.02
 # llama.cpp computes 512 tokens at a time, so steps of that size are batched as a single request would be.
 _STEP_TOKENS = 512
 _STEP_SECONDS = 1.0
+# How much later than its prompt's time a reply may begin.
+_REPLY_SLACK_SECONDS = _STEP_SECONDS / 4
 # What running replies may lose, in all, to a save that could have waited.
 _LONGEST_PAUSE = 0.25
 # Of the time to compute a prompt's new tokens: the most that it waits for shorter ones.
 _GIVING_WAY_SHARE = 0.5
+# A shorter prompt gains more from sharing a batch than it costs the others in it.
+_OWN_BATCH_SECONDS = 0.1
 # Many prompts are never followed by a second turn.
 _SECOND_TURN_CHANCE = 0.5
 # That a peer has the new part of a conversation's next turn.
@@ -71,6 +75,14 @@ def saves_ahead(held: Held, rates: Rates, *, stalled: int) -> bool:
     return rates.saving(held.length) * stalled < _LONGEST_PAUSE
 
 
+def cut_delay(held: Held, save_seconds: float) -> float:
+    """The longest that the new rows of a slot, once saved, wait to be stored while a prompt is being computed.
+
+    Storing takes a core from the engine, which a much longer prompt hardly notices. Until then a crash loses them.
+    """
+    return min(10, 10 * save_seconds * held.unsaved / held.length)
+
+
 def step_end(done: int, limit: int, stops: Sequence[int], rates: Rates) -> int | None:
     """Where to pause next in a prompt, up to `limit`, or None if the rest is computed together with the reply."""
     batches = max(1, int(_STEP_SECONDS / rates.compute(done, done + _STEP_TOKENS)))
@@ -89,11 +101,23 @@ def giving_way(job: Job, jobs: Sequence[Job], rates: Rates, now: float) -> float
 
     def expected_in(each: Job) -> float:
         # A reply that is not streamed does not show when it begins.
-        return each.asked + _STEP_SECONDS / 4 + each.prompt_seconds(rates) - now if each.asked else math.inf
+        return each.asked + _REPLY_SLACK_SECONDS + each.prompt_seconds(rates) - now if each.asked else math.inf
 
     shorter = (each for each in jobs if not each.replying_since and delay(each) < delay(job))
     allowance = _GIVING_WAY_SHARE * rates.compute(job.reused, len(job.prompt)) - job.gave_way
     return max(0, min(allowance, max(map(expected_in, shorter), default=0)))
+
+
+def staying_behind(job: Job, jobs: Sequence[Job], rates: Rates, now: float) -> float:
+    """Seconds for which the end of a prompt waits for streams that the engine has, unless they begin sooner.
+
+    In one batch with them it would be done no sooner, and they later.
+    """
+    own = job.prompt_seconds(rates)
+    ahead = [each for each in jobs if each.streams and not each.replying_since and each.prompt_seconds(rates) < 2 * own]
+    # Generous, since their first token ends the wait.
+    due = (each.asked + _REPLY_SLACK_SECONDS + 2 * each.prompt_seconds(rates) for each in ahead if each.asked)
+    return max([now, *due]) - now if own > _OWN_BATCH_SECONDS else 0
 
 
 @dataclass(frozen=True)

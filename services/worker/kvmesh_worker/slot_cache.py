@@ -114,6 +114,15 @@ class SlotCache:
             await self.changed.wait(min(seconds, 0.05))
             job.gave_way += time.monotonic() - started
 
+    async def stay_behind(self, job: Job) -> None:
+        """Only for the jobs that are here now, so that newcomers cannot hold it up for ever."""
+        # A shared engine could meanwhile give the slot, with what we restored, to another request.
+        present = [] if self.engine.facts.shared else self.jobs
+        while seconds := decisions.staying_behind(
+            job, [each for each in self.jobs if each in present], self.meter.rates, time.monotonic()
+        ):
+            await self.changed.wait(seconds)
+
     async def refresh(self, *, wake: bool = True) -> None:
         """Forgets what idle slots have lost. Raises EngineDown if the engine's run is over."""
         before = [slot.held for slot in self.slots]
@@ -192,8 +201,13 @@ class SlotCache:
 
     async def save_leased(self, slot: Slot, *, anchor: bool = False) -> None:
         """The caller holds the slot's lock. With `anchor`, other prompts are expected to fork where it ends."""
-        await uninterrupted(self.archive.save(self.engine, slot, self.meter, anchor=anchor))
+        await uninterrupted(self.archive.save(self.engine, slot, self.meter, self._lull, anchor=anchor))
         self.changed.notify()
+
+    async def _lull(self) -> None:
+        """Returns once no request is waiting for its first token."""
+        while not all(job.replying_since for job in self.jobs):
+            await self.changed.wait()
 
     async def save(self, slot: Slot) -> None:
         """Waits until the slot is idle, and saves it unless all of it is saved."""

@@ -86,6 +86,8 @@ class SlotRun:
         if warm:
             await cache.save_leased(slot, anchor=True)
             await cache.archive.flush()
+        else:
+            await cache.stay_behind(job)
         return self._earlier or Usage(job.done, 0, 0)
 
     def _may_reuse(self, held: Held, prompt: Tokens) -> bool:
@@ -135,7 +137,7 @@ class SlotRun:
             if first:
                 self._cache.changed.notify()
 
-        job.asked = time.monotonic()
+        job.asked, job.streams = time.monotonic(), self._request.flag("stream")
         try:
             usage = await self._engine.generate(slot.id, self._request, reply, reuse=reuse, earlier=self._earlier)
         except ApiError as error:

@@ -107,6 +107,7 @@ class Job:
     # When the engine was asked for the reply, and when that began.
     asked: float | None = None
     replying_since: float | None = None
+    streams: bool = False
     # Seconds for which it has held its steps back.
     gave_way: float = 0
 

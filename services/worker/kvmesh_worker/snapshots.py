@@ -11,7 +11,7 @@ import structlog
 
 from kvmesh.prefix import Name, Tokens, rewinds
 from kvmesh.tasks import in_thread
-from kvmesh_worker.archive import Archive
+from kvmesh_worker.archive import Archive, Lull
 from kvmesh_worker.engine import Engine, EngineFacts, StateRefused
 from kvmesh_worker.meter import Meter
 from kvmesh_worker.slots import Held, Slot
@@ -85,7 +85,7 @@ class Snapshots(Archive):
 
         return min(set(range(FILES)) - self._in_use, key=worth, default=None)
 
-    async def _save(self, engine: Engine, slot: Slot, meter: Meter, anchor: bool) -> None:
+    async def _save(self, engine: Engine, slot: Slot, meter: Meter, lull: Lull, anchor: bool) -> None:
         held, files = slot.held, self._index.files
         if (held.unknown or held.boundary) and not rewinds(held.namespace):
             # Nothing tells whether the next prompt repeats the reply, so it starts from the snapshot before that.
