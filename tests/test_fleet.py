@@ -111,6 +111,9 @@ def test_a_turn_goes_back_to_its_idle_worker_and_a_branch_is_placed_afresh(fleet
     assert "was idle" in record["placement"]
     # It shares less than a chunk, which is hardly worth fetching.
     assert "was expected to take" in turn([*conversations[first], user("branch")], spare=None)["placement"]
+    regenerated = turn([*conversations[first], user("next")], spare=None)
+    assert regenerated["worker"] == homes[first]
+    assert "the previous turn" in regenerated["placement"]
 
 
 def test_a_conversation_that_outgrows_its_worker_moves_to_a_longer_context(fleet, ledger):

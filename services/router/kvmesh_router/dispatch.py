@@ -64,7 +64,7 @@ class Dispatch:
         self._answering = False
         # A worker with a free slot, for which the request has left a queue.
         self._moving_to: Link | None = None
-        self._previous = fleet.last_turns.pop(task.transcript.predecessor, None) if task.transcript else None
+        self._previous = fleet.take_previous(task.transcript) if task.transcript else None
 
     async def run(self) -> tuple[str, pb.Outcome]:
         """Returns the worker's id and its account. Raises ApiError."""

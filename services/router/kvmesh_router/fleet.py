@@ -22,6 +22,7 @@ from kvmesh.v1.indexer_pb2_grpc import IndexerStub
 from kvmesh.v1.worker_pb2_grpc import WorkerStub
 from kvmesh_router.placement import WorkerFacts
 from kvmesh_router.task import Scope
+from kvmesh_router.transcript import Transcript
 
 log = structlog.get_logger()
 
@@ -152,6 +153,10 @@ class Fleet:
     def metadata(self) -> tuple[tuple[str, str], ...]:
         """For a call to one of the fleet's services, on behalf of the current request."""
         return rpc.call_metadata(self.trust)
+
+    def take_previous(self, transcript: Transcript) -> Ran | None:
+        """The turn that this one repeats, as when a reply is regenerated, or else the one that it follows."""
+        return self.last_turns.pop(transcript.turn, None) or self.last_turns.pop(transcript.predecessor, None)
 
     async def run(self) -> None:
         try:
