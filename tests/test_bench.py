@@ -11,9 +11,11 @@ from harness.processes import KVMESH, Process, alive, eventually, flags
 
 @pytest.fixture
 def bench(engine, model):
-    def bench(**options):
+    def bench(*words, **options):
         command = [*KVMESH, "bench", "--json", *flags(model=model, llama_server=engine, threads=1, runs=1, **options)]
-        return {row["measure"]: row["values"] for row in json.loads(subprocess.check_output(command))["rows"]}
+        return {
+            row["measure"]: row["values"] for row in json.loads(subprocess.check_output([*command, *words]))["rows"]
+        }
 
     return bench
 
@@ -27,11 +29,14 @@ def test_first_tokens_are_timed_beside_the_bare_engine(bench):
 
 
 @pytest.mark.slow
-def test_on_the_mix_kvmesh_computes_no_more_than_the_limit(bench, tmp_path):
-    rows = bench(suite="mix", tokens=600, plot=tmp_path / "mix.svg")
+@pytest.mark.parametrize("order", ["--suite=mix", "--interleave"])
+def test_on_the_mix_kvmesh_computes_no_more_than_the_limit(bench, tmp_path, order):
+    rows = bench(order, tokens=600, plot=tmp_path / "mix.svg")
     tokens, disk = rows["the whole mix: computed"], rows["stored"]
     assert set(rows["the whole mix: failures"].values()) == {0}
     assert disk["its unique rows"] <= disk["kvmesh"] <= 1.25 * disk["its unique rows"] < disk["a snapshot a turn"] / 2
+    early = rows["stored after the agents' workloads"]
+    assert 0 < early["kvmesh"] < min(disk["kvmesh"], early["a snapshot a turn"] / 3)
     assert "after a restart" in (tmp_path / "mix.svg").read_text()
     assert tokens["kvmesh"] <= 1.05 * tokens["the limit"] < tokens["llama-server"] / 1.5
 

@@ -51,6 +51,14 @@ def bench(
         option("memory-budget", "For offload.", parser=o.parse_size, metavar="SIZE", show_default="a third"),
     ] = None,
     turns: Annotated[int, option("turns", "In the mix, the rounds in which agents take turns.", min=1)] = 2,
+    interleave: Annotated[
+        bool,
+        option(
+            "interleave",
+            "In the mix, start all systems at once and give each request to them in turn, with pauses. "
+            "For a machine whose speed drifts; needs memory for all their engines.",
+        ),
+    ] = False,
     runs: Annotated[
         int | None,
         option(
@@ -76,9 +84,12 @@ def bench(
     from kvmesh_cli.provision import programs
 
     interrupt_on_sigterm()
-    suite = suite or (Suite.MIX if endpoint or hearth or sglang_router else Suite.ENGINE)
-    if suite != Suite.MIX and (endpoint or hearth or sglang_router):
-        raise SetupError("--endpoint, --hearth and --sglang-router belong to --suite mix")
+    mixes = endpoint or hearth or sglang_router or interleave
+    suite = suite or (Suite.MIX if mixes else Suite.ENGINE)
+    if suite != Suite.MIX and mixes:
+        raise SetupError("--endpoint, --hearth, --interleave and --sglang-router belong to --suite mix")
+    if endpoint and interleave:
+        raise SetupError("--endpoint drives one server, so there is nothing to --interleave")
     if hearth and workers != 1:
         raise SetupError("hearth-llm fronts one engine, so --hearth needs --workers 1")
     if plot_file:
@@ -113,7 +124,7 @@ def bench(
         launch, _ = engine_setup.prepare(engine, engines)
         settings = run.Bench(launch, programs.redis_server(None), engines, tokens, runs, seed)
         if suite == Suite.MIX:
-            rows = uvloop.run(run.mix(settings, turns, sglang_router, hearth))
+            rows = uvloop.run(run.mix(settings, turns, sglang_router, hearth, interleave=interleave))
         elif suite in (Suite.ENGINE, Suite.ATTACH):
             rows = uvloop.run(run.first_token(settings, attached=suite == Suite.ATTACH))
         else:

@@ -67,6 +67,10 @@ class Hearth(System):
         place = ("--host", LOOPBACK, "--port", self._proxy.port, "--cache-dir", folder)
         await self._proxy.start([self._program, "serve", "--upstream", self._engine.url, *place])
 
+    async def settle(self) -> None:
+        """It saves after each reply, and does not tell when it has finished."""
+        await asyncio.sleep(1)
+
 
 class Endpoint:
     """Any OpenAI endpoint that is running already."""

@@ -2,9 +2,12 @@
 
 import shutil
 import tempfile
-from collections.abc import AsyncIterator
+from collections import Counter
+from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import aiohttp
@@ -90,37 +93,60 @@ async def first_token(bench: Bench, *, attached: bool) -> list[Row]:
             return await comparison.run(bench.tokens)
 
 
-async def _mix_on(system: System, mix: workloads.Mix, found: _Calibration) -> tuple[int, int]:
-    """Returns the bytes that the system has stored, and written."""
-    before = disk.written_bytes()
-    async with _running(system):
-        await mix.undisturbed()
-        await mix.disturbed(system, found.row_bytes, found.fixed_bytes)
-    # The limit's snapshots would leave the next system less memory.
-    for file in system.setup.scratch.iterdir():
-        file.unlink()
-    return disk.stored_bytes(system.folder), disk.written_bytes() - before
+def _mix_steps(system: System, mix: workloads.Mix, found: _Calibration, on_disk: Samples) -> Iterator[workloads.Step]:
+    async def note_stored(measure: str) -> None:
+        on_disk.add(measure, "MB", system.name, disk.stored_bytes(system.folder) / 1e6)
+        if isinstance(system, Limit):
+            on_disk.add(measure, "MB", "a snapshot a turn", system.snapshot_bytes / 1e6)
+
+    yield system.start
+    yield from mix.agents()
+    yield system.settle
+    yield partial(note_stored, "stored after the agents' workloads")
+    yield from mix.new_prompts()
+    yield from mix.disturbed(system, found.row_bytes, found.fixed_bytes)
+    yield system.stop
+    yield partial(note_stored, "stored")
 
 
-async def mix(bench: Bench, turns: int, sglang_router: Path | None, hearth: Path | None) -> list[Row]:
-    shape = workloads.Shape(bench.tokens, bench.engines * bench.launch.slots, turns)
+async def _in_turn(steps: Mapping[System, Iterator[workloads.Step]], on_disk: Samples) -> None:
+    """Has each of the systems take a step before any takes the next."""
+    written = Counter[str]()
+    async with AsyncExitStack() as stack:
+        for system in steps:
+            stack.push_async_callback(system.stop)
+        for alike in zip(*steps.values(), strict=True):
+            for system, step in zip(steps, alike, strict=True):
+                before = disk.written_bytes()
+                await step()
+                written[system.name] += disk.written_bytes() - before
+    for name, size in written.items():
+        on_disk.add("written", "MB", name, size / 1e6)
+
+
+async def mix(
+    bench: Bench, turns: int, sglang_router: Path | None, hearth: Path | None, *, interleave: bool
+) -> list[Row]:
+    shape = workloads.Shape(bench.tokens, bench.engines * bench.launch.slots, turns, pauses=interleave)
     replies, on_disk = workloads.Replies(), Samples()
     async with _set_up(bench) as (common, found):
         for run in range(bench.runs):
             setup = replace(common, folder=common.folder / str(run))
             setup.folder.mkdir()
-            mesh, limit = Mesh(setup), Limit(setup)
-            systems: list[System] = [mesh, limit, Bare(setup)]
+            systems: list[System] = [mesh := Mesh(setup), Limit(setup), Bare(setup)]
             systems += [SglangRouter(setup, sglang_router)] if sglang_router else []
             systems += [Hearth(setup, hearth)] if hearth else []
+            steps = {}
             # So that a machine which speeds up or slows down favours none.
             for system in reversed(systems) if run % 2 else systems:
                 prose = Prose(bench.seed + 1 + run, found.characters_a_token)
-                stored, written = await _mix_on(system, workloads.Mix(system, prose, shape, replies), found)
-                on_disk.add("stored", "MB", system.name, stored / 1e6)
-                on_disk.add("written", "MB", system.name, written / 1e6)
+                steps[system] = _mix_steps(system, workloads.Mix(system, prose, shape, replies), found, on_disk)
+            for group in [steps] if interleave else ({system: own} for system, own in steps.items()):
+                await _in_turn(group, on_disk)
+                # The limit's snapshots would leave the next system less memory.
+                for file in setup.scratch.iterdir():
+                    file.unlink()
             on_disk.add("stored", "MB", "its unique rows", disk.unique_row_bytes(mesh.folder, found.row_bytes) / 1e6)
-            on_disk.add("stored", "MB", "a snapshot a turn", limit.snapshot_bytes / 1e6)
             shutil.rmtree(setup.folder)
     return [*replies.rows(), *on_disk.rows()]
 
@@ -136,7 +162,9 @@ async def endpoint(
         except (aiohttp.ClientError, ValueError, LookupError, TypeError) as error:
             raise SetupError(f"{url}/v1/models names no model: {error}") from None
         for run in range(runs):
-            await workloads.Mix(Endpoint(client, url, model), Prose(seed + 1 + run), shape, replies).undisturbed()
+            part = workloads.Mix(Endpoint(client, url, model), Prose(seed + 1 + run), shape, replies)
+            for step in chain(part.agents(), part.new_prompts()):
+                await step()
     return replies.rows()
 
 

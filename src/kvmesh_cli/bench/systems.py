@@ -107,6 +107,9 @@ class System:
     async def put_back(self, engine: int) -> None:
         raise NotImplementedError
 
+    async def settle(self) -> None:
+        """Returns once it has finished saving and storing."""
+
     async def ask(self, wave: Sequence[Messages], max_tokens: int) -> list[Reply]:
         """Sends the requests all at once."""
         return await asyncio.gather(*(self.setup.client.attempt(self.url, messages, max_tokens) for messages in wave))
@@ -152,7 +155,6 @@ class Mesh(System):
         await self.order(engine, "resume")
 
     async def settle(self) -> None:
-        """Lets kvmesh finish saving and storing, which would otherwise slow the next measurement down."""
         while any(worker["unsaved_tokens"] for worker in await self.workers()):
             await asyncio.sleep(0.1)
         await self.setup.client.call(f"{self.url}/admin/cache")

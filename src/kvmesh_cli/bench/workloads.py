@@ -2,7 +2,8 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from functools import partial
 from statistics import mean
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from kvmesh_cli.bench.systems import System
 _REPLY_TOKENS = 32
 _WHOLE_MIX = "the whole mix"
 
+Step = Callable[[], Awaitable[None]]
+
 
 class Shape(NamedTuple):
     # Of a shared prefix. An agent's first message is a quarter of it, a later one an eighth.
@@ -23,6 +26,8 @@ class Shape(NamedTuple):
     slots: int
     # In which the agents take turns.
     rounds: int
+    # Whether a system is left to finish saving after each reply.
+    pauses: bool = False
 
 
 def _speed(replies: Sequence[Reply]) -> float:
@@ -63,40 +68,48 @@ class Replies:
 
 
 class Mix:
+    """Its workloads are series of steps, so that several systems can take them in turn."""
+
     def __init__(self, system: System | Endpoint, prose: Prose, shape: Shape, replies: Replies) -> None:
         self._system, self._prose, self._replies = system, prose, replies
-        self._tokens, self._slots, self._rounds = shape
+        self._tokens, self._slots, self._rounds, self._pauses = shape
         shared = prose.message("system", shape.tokens)
         self._agents: list[Messages] = [[shared] for _ in range(2 * shape.slots)]
 
-    async def _turns(self, workload: str, chats: Sequence[Messages], together: int = 1) -> None:
+    async def _ask(self, workload: str, wave: Sequence[Messages]) -> None:
+        for chat, reply in zip(wave, await self._system.ask(wave, _REPLY_TOKENS), strict=True):
+            chat.append(reply.as_message())
+            self._replies.add(workload, self._system.name, reply)
+        if self._pauses and isinstance(self._system, System):
+            await self._system.settle()
+
+    def _turns(self, workload: str, chats: Sequence[Messages], together: int = 1) -> Iterator[Step]:
         progress(f"{self._system.name}: {workload}")
         for chat in chats:
             chat.append(self._prose.message("user", self._tokens // (4 if len(chat) == 1 else 8)))
         for first in range(0, len(chats), together):
-            wave = chats[first : first + together]
-            for chat, reply in zip(wave, await self._system.ask(wave, _REPLY_TOKENS), strict=True):
-                chat.append(reply.as_message())
-                self._replies.add(workload, self._system.name, reply)
+            yield partial(self._ask, workload, chats[first : first + together])
 
-    async def undisturbed(self) -> None:
+    def agents(self) -> Iterator[Step]:
         for _ in range(self._rounds):
-            await self._turns("agents in turn", self._agents)
-        await self._turns("agents all at once", self._agents, together=self._slots)
-        document = self._prose.message("system", self._tokens)
-        await self._turns("sub-agents fan out", [[document] for _ in range(self._slots)], together=self._slots)
-        await self._turns("one-off prompts", [[] for _ in range(self._slots)])
+            yield from self._turns("agents in turn", self._agents)
+        yield from self._turns("agents all at once", self._agents, together=self._slots)
 
-    async def disturbed(self, system: System, row_bytes: int, fixed_bytes: int) -> None:
+    def new_prompts(self) -> Iterator[Step]:
+        document = self._prose.message("system", self._tokens)
+        yield from self._turns("sub-agents fan out", [[document] for _ in range(self._slots)], together=self._slots)
+        yield from self._turns("one-off prompts", [[] for _ in range(self._slots)])
+
+    def disturbed(self, system: System, row_bytes: int, fixed_bytes: int) -> Iterator[Step]:
         engines = system.setup.engines
         share = len(self._agents) // engines
         for engine in range(engines if engines > 1 else 0):
-            await system.take_out(engine)
-            await self._turns("a worker is out", self._agents[engine * share :][:share])
-            await system.put_back(engine)
-        await system.stop()
+            yield partial(system.take_out, engine)
+            yield from self._turns("a worker is out", self._agents[engine * share :][:share])
+            yield partial(system.put_back, engine)
+        yield system.stop
         # Memory for about one idle conversation an engine stands for a fleet with more of them than its memory holds.
         tokens = self._tokens * (2.25 + self._rounds / 8)
-        await system.start(ram_cache=max(1 << 20, int(tokens * row_bytes + 1.5 * fixed_bytes)))
-        await self._turns("after a restart", self._agents)
-        await self._turns("past the RAM cache", self._agents)
+        yield partial(system.start, ram_cache=max(1 << 20, int(tokens * row_bytes + 1.5 * fixed_bytes)))
+        yield from self._turns("after a restart", self._agents)
+        yield from self._turns("past the RAM cache", self._agents)
