@@ -13,7 +13,7 @@ resources:
 images:
   - name: kvmesh
     newName: registry.example.com/kvmesh
-    newTag: 0.3.0
+    newTag: 0.3.1
 
 # Any option of `kvmesh worker`. A change restarts the workers one by one.
 configMapGenerator:
