@@ -176,6 +176,7 @@ def test_state_that_cannot_be_cut_resumes_and_repeats(serve, attach, start, engi
     assert matches_cold_run(server.chat(edited, **WITH_LOGPROBS), edited, bare)
 
 
+@pytest.mark.slow
 def test_without_the_slot_folder_snapshots_last_until_the_model_changes(serve, attach, model, ledger):
     server = serve("-m", model, "-np", 1, "--cache-ram", 0)
     mesh, conversations = attach(server, slot_dir=None), [opening("one"), opening("two")]

@@ -296,6 +296,7 @@ def test_with_nothing_set_the_services_answer_from_the_demonstration_model(compo
     assert any(machine.volume("redis").rglob("*.aof"))
 
 
+@pytest.mark.slow
 def test_a_further_machine_joins_with_the_given_token_and_serves(compose, tmp_path, stack):
     model = tiny_model()
     settings = {

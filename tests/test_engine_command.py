@@ -89,9 +89,8 @@ def peak_rss(model, *options):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-@pytest.mark.parametrize(
-    ("dtype", "budget"), [("bfloat16", 90_000_000), pytest.param("float32", 180_000_000, marks=pytest.mark.slow)]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("dtype", "budget"), [("bfloat16", 90_000_000), ("float32", 180_000_000)])
 def test_smollm2_keeps_to_its_budget(smol, dtype, budget):
     runtime = peak_rss(tiny_safetensors(), "--dtype", dtype)
     extra = peak_rss(smol[0], "--dtype", dtype, "--memory-budget", str(budget)) - runtime

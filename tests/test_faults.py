@@ -104,7 +104,7 @@ def test_a_peers_damaged_chunk_is_not_taken(fleet, ledger, bare):
     assert matches_cold_run(reply, messages[:-1], bare)
 
 
-@pytest.mark.parametrize("part", ["redis", "indexer"])
+@pytest.mark.parametrize("part", ["redis", pytest.param("indexer", marks=pytest.mark.slow)])
 def test_routers_keep_serving_without_the_index_and_workers_publish_again(fleet, ledger, part):
     for _ in range(2):
         fleet.add_worker()

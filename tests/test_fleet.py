@@ -34,7 +34,7 @@ def last_served(fleet, count):
     return max(fleet.served(), key=lambda record: record["timestamp"])
 
 
-@pytest.mark.parametrize("how", ["drain", "SIGTERM"])
+@pytest.mark.parametrize("how", [pytest.param("drain", marks=pytest.mark.slow), "SIGTERM"])
 def test_conversations_follow_a_worker_that_leaves(fleet, ledger, bare, how):
     first, second = fleet.add_worker(), fleet.add_worker()
     router = fleet.add_router().ready()

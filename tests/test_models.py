@@ -17,14 +17,14 @@ NO_FLASH = ("-fa", "off")
 QUANTIZED = ("-ctk", "q8_0", "-ctv", "q8_0", "-fa", "on")
 STORAGE = {"gemma3": "rows and checkpoints", "lfm2": "rows and checkpoints", "mamba": "checkpoints"}
 CASES = [
-    *((model, ()) for model in ("llama", "gemma3", "lfm2", "mamba")),
+    *((model, ()) for model in ("gemma3", "lfm2")),
     *(("llama", flags) for flags in (NO_FLASH, QUANTIZED)),
     *(
         pytest.param(model, flags, marks=pytest.mark.slow)
         for model in ("gemma3", "lfm2", "mamba")
         for flags in (NO_FLASH, QUANTIZED)
     ),
-    *(pytest.param(model, (), marks=pytest.mark.slow) for model in ("deepseek2", "qwen2vl")),
+    *(pytest.param(model, (), marks=pytest.mark.slow) for model in ("llama", "mamba", "deepseek2", "qwen2vl")),
     pytest.param("gemma3", ("--swa-full",), marks=pytest.mark.slow),
 ]
 
@@ -104,7 +104,7 @@ def test_a_turn_is_reused_although_the_template_drops_the_end_of_its_prompt(up, 
             suite.turn(messages, spare=16)
 
 
-@pytest.mark.parametrize("architecture", ["gemma3", "lfm2"])
+@pytest.mark.parametrize("architecture", [pytest.param("gemma3", marks=pytest.mark.slow), "lfm2"])
 def test_checkpoints_lie_where_prompts_fork(up, start, engine, tmp_path, architecture):
     model = tiny_model(architecture)
     suite = Suite(up(model=model, workers=2), start(BareEngine(engine, model, tmp_path)).ready())

@@ -87,7 +87,7 @@ def test_one_wrong_chunk_would_fail_the_comparison_with_a_cold_run(up, ledger, b
         "flipped",
         pytest.param("truncated", marks=pytest.mark.slow),
         pytest.param("swapped", marks=pytest.mark.slow),
-        "deleted",
+        pytest.param("deleted", marks=pytest.mark.slow),
     ],
 )
 def test_a_damaged_chunk_is_dropped_and_computed_again(up, ledger, bare, damage):
