@@ -78,7 +78,7 @@ def test_cutting_and_assembling_round_trips_for_any_prefix_cell_order_and_engine
         assert bench.restore(target, [*tokens[:prefix], 1000]) == (slot_file(target, tokens[:prefix]), prefix)
 
 
-@settings(max_examples=30)
+@settings(max_examples=60)
 @given(st.integers(), st.sampled_from([3, 8, 20, 10_000]))
 def test_eviction_never_orphans_a_chunk_and_what_matches_is_right(seed, blocks):
     rng, shape, quota = random.Random(seed), Shape(), blocks * 8192
