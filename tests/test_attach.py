@@ -1,19 +1,31 @@
 """kvmesh in front of a llama-server that it did not start."""
 
+import asyncio
 import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import AsyncExitStack, closing
+from functools import partial
 
 import pytest
 
 from harness.attached import Swap, UsersServer, saved
 from harness.conversations import WITH_LOGPROBS, Ledger, computed, distance, matches_cold_run, reused, user
 from harness.processes import KVMESH, BareEngine, Kvmesh, Up, eventually, free_port
+from kvmesh import rpc
 from kvmesh.errors import SetupError
+from kvmesh.tasks import Notifier, race
+from kvmesh.trust import Trust
+from kvmesh.v1.indexer_pb2 import Member
+from kvmesh.v1.worker_pb2 import STATE_READY
 from kvmesh_cli.attach import attachment
 from kvmesh_cli.engine_setup import EngineOptions
+from kvmesh_worker.archive import Archive
+from kvmesh_worker.attach.remote import Target
+from kvmesh_worker.process import open_engines
+from kvmesh_worker.store.store import ChunkStore
+from kvmesh_worker.worker import Worker
 from tiny_adapters import lora
 from tiny_models import tiny_model
 
@@ -236,6 +248,24 @@ def test_the_proxys_environment_routes_between_servers_that_do_not_save(
     messages = opening("routed")
     for _ in range(3):
         turn(ledger, mesh, messages)
+
+
+async def test_a_worker_is_not_ready_before_it_knows_a_running_servers_slots(serve, model, tmp_path):
+    target, changed, trust = Target(serve("-m", model, "-np", 2).url), Notifier(), Trust()
+    async with AsyncExitStack() as stack:
+        staging, start = await open_engines(stack, target, tmp_path, 0)
+        archive = Archive(ChunkStore(tmp_path, changed, quota=None), staging)
+        # It is never called, since the publisher does not run.
+        indexer = await stack.enter_async_context(rpc.open_channel(f"127.0.0.1:{free_port()}", trust))
+        worker, seen = Worker(Member(), archive, changed, indexer, trust, 0), []
+
+        async def watch():
+            while worker.state != STATE_READY:
+                await asyncio.sleep(0)
+            seen.append(len(worker.status().slots))
+
+        await race(watch(), worker.supervise(partial(start, archive, worker.standby)))
+    assert seen == [2]
 
 
 def options(model=None):

@@ -157,6 +157,10 @@ class Worker:
         archive = Snapshots(self.archive, facts) if facts.snapshots else self.archive
         self.cache = cache = SlotCache(engine, archive, self.changed)
         cache.queue.open = not self._draining
+        if facts.shared:
+            # Any earlier, the worker would be ready with the one slot of a model on standby.
+            self.standby.wanted.clear()
+            self.standby.offer(facts.model)
         log.info("engine ready", model=facts.model, slots=facts.slots, context=facts.context, engine_pid=facts.pid)
         self.changed.notify()
         try:

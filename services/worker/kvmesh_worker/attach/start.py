@@ -24,8 +24,6 @@ async def attach(
     transport: Transport, target: Target, archive: Archive, known: FileFacts, standby: Standby
 ) -> AsyncIterator[Engine]:
     server = await _when_wanted(RemoteApi(transport, target), archive, known, standby)
-    standby.wanted.clear()
-    standby.offer(server.facts.model)
     log.info("attached", url=target.url, model=server.facts.model, mode=server.facts.advice)
     yield server
 
