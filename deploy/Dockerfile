@@ -1,5 +1,5 @@
 # From the repository's root: docker build -f deploy/Dockerfile -t kvmesh .
-FROM python:3.11-slim-trixie AS build
+FROM python:3.15-slim-trixie AS build
 RUN pip install --no-cache-dir "uv>=0.14,<0.15"
 ENV UV_PROJECT_ENVIRONMENT=/opt/kvmesh UV_COMPILE_BYTECODE=1 UV_PYTHON_DOWNLOADS=never
 WORKDIR /build
@@ -13,7 +13,7 @@ RUN uv sync --locked --no-dev --no-editable
 
 # A worker fetches llama-server and the model at its first start, so this one image serves CPUs and GPUs.
 # They need only what the base has: glibc, libstdc++, zlib and CA certificates.
-FROM python:3.11-slim-trixie
+FROM python:3.15-slim-trixie
 # 999 is the user of Redis's image too, which must read a password file that only its owner can.
 # A new volume takes the owner of the folder that it is mounted on.
 RUN groupadd --gid 999 kvmesh \

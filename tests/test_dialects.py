@@ -3,13 +3,13 @@
 import gzip
 import itertools
 import json
+from compression import zstd
 from concurrent.futures import ThreadPoolExecutor
 
 import anthropic
 import gguf
 import openai
 import pytest
-from backports import zstd
 
 from harness.conversations import events, reused, text, user
 from harness.processes import BareEngine, Up, eventually, send_and_hold

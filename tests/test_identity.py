@@ -95,7 +95,7 @@ def test_two_images_never_share_state_and_the_text_before_them_is_reused(up, sta
 
     red, blue = about((255, 0, 0)), about((0, 0, 255))
     replies = [mesh.chat(messages, **WITH_LOGPROBS) for messages in (red, blue, blue)]
-    assert all(map(matches_cold_run, replies, (red, blue, blue), [bare] * 3))
+    assert all(map(matches_cold_run, replies, (red, blue, blue), [bare] * 3, strict=True))
     assert not matches_cold_run(replies[1], red, bare)
     assert 300 < reused(replies[1]) < reused(replies[2]) - 16
 

@@ -6,6 +6,7 @@ import re
 import socket
 import sys
 import time
+from compression import zstd
 from contextlib import ExitStack
 
 import anthropic
@@ -18,11 +19,6 @@ import pytest
 from harness.processes import Up, eventually
 from kvmesh.v1 import inference_pb2 as api
 from kvmesh.v1.inference_pb2_grpc import InferenceStub
-
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
 
 MIB = 1 << 20
 KEY = "9f2c41d07ab35e68"

@@ -35,7 +35,7 @@ class Child:
     @classmethod
     async def start(
         cls, command: Sequence[str], *, env: Mapping[str, str] | None = None, capture: bool = False, talk: bool = False
-    ) -> "Child":
+    ) -> Child:
         """With `capture` the output is kept for `last_output`; otherwise it goes where the parent's does.
 
         With `talk`, only stderr is kept, and stdin and stdout serve `write` and `read_line`.

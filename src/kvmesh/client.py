@@ -6,7 +6,7 @@ Keyword arguments are the fields of the request in protos/kvmesh/v1/inference.pr
 
 from collections.abc import AsyncGenerator, Generator
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 import grpc
 
@@ -18,7 +18,6 @@ from kvmesh.v1.inference_pb2_grpc import InferenceStub
 
 ADDRESS = "127.0.0.1:8082"
 
-T = TypeVar("T")
 
 _OPTIONS = [("grpc.max_receive_message_length", -1)]
 
@@ -54,9 +53,9 @@ class Client:
     def close(self) -> None:
         self._channel.close()
 
-    def _stream(
-        self, method: "grpc.UnaryStreamMultiCallable[Any, T]", request: object, timeout: float | None
-    ) -> Generator[T, None, None]:
+    def _stream[T](
+        self, method: grpc.UnaryStreamMultiCallable[Any, T], request: object, timeout: float | None
+    ) -> Generator[T]:
         call = method(request, timeout=timeout, metadata=self._key)
         try:
             yield from call
@@ -66,15 +65,13 @@ class Client:
     def chat(self, *, timeout: float | None = None, **fields: Any) -> api.ChatResponse:
         return self._inference.Chat(api.ChatRequest(**fields), timeout=timeout, metadata=self._key)
 
-    def stream_chat(self, *, timeout: float | None = None, **fields: Any) -> Generator[api.ChatResponse, None, None]:
+    def stream_chat(self, *, timeout: float | None = None, **fields: Any) -> Generator[api.ChatResponse]:
         return self._stream(self._inference.StreamChat, api.ChatRequest(**fields), timeout)
 
     def complete(self, *, timeout: float | None = None, **fields: Any) -> api.CompleteResponse:
         return self._inference.Complete(api.CompleteRequest(**fields), timeout=timeout, metadata=self._key)
 
-    def stream_complete(
-        self, *, timeout: float | None = None, **fields: Any
-    ) -> Generator[api.CompleteResponse, None, None]:
+    def stream_complete(self, *, timeout: float | None = None, **fields: Any) -> Generator[api.CompleteResponse]:
         return self._stream(self._inference.StreamComplete, api.CompleteRequest(**fields), timeout)
 
     def tokenize(self, *, timeout: float | None = None, **fields: Any) -> list[int]:
@@ -125,9 +122,9 @@ class AsyncClient:
     async def close(self) -> None:
         await self._channel.close()
 
-    async def _stream(
-        self, method: "grpc.aio.UnaryStreamMultiCallable[Any, T]", request: object, timeout: float | None
-    ) -> AsyncGenerator[T, None]:
+    async def _stream[T](
+        self, method: grpc.aio.UnaryStreamMultiCallable[Any, T], request: object, timeout: float | None
+    ) -> AsyncGenerator[T]:
         call = method(request, timeout=timeout, metadata=self._key)
         try:
             async for piece in call:
@@ -138,15 +135,13 @@ class AsyncClient:
     async def chat(self, *, timeout: float | None = None, **fields: Any) -> api.ChatResponse:
         return await self._inference.Chat(api.ChatRequest(**fields), timeout=timeout, metadata=self._key)
 
-    def stream_chat(self, *, timeout: float | None = None, **fields: Any) -> AsyncGenerator[api.ChatResponse, None]:
+    def stream_chat(self, *, timeout: float | None = None, **fields: Any) -> AsyncGenerator[api.ChatResponse]:
         return self._stream(self._inference.StreamChat, api.ChatRequest(**fields), timeout)
 
     async def complete(self, *, timeout: float | None = None, **fields: Any) -> api.CompleteResponse:
         return await self._inference.Complete(api.CompleteRequest(**fields), timeout=timeout, metadata=self._key)
 
-    def stream_complete(
-        self, *, timeout: float | None = None, **fields: Any
-    ) -> AsyncGenerator[api.CompleteResponse, None]:
+    def stream_complete(self, *, timeout: float | None = None, **fields: Any) -> AsyncGenerator[api.CompleteResponse]:
         return self._stream(self._inference.StreamComplete, api.CompleteRequest(**fields), timeout)
 
     async def tokenize(self, *, timeout: float | None = None, **fields: Any) -> list[int]:

@@ -30,7 +30,7 @@ class Rates:
     fixed_bytes: int = 0
 
     @classmethod
-    def from_message(cls, rates: worker_pb2.Rates) -> "Rates":
+    def from_message(cls, rates: worker_pb2.Rates) -> Rates:
         speeds = tuple(rates.prefill), rates.decode, rates.save, rates.restore
         return cls(*speeds, rates.token_bytes, dict(rates.links), rates.fixed_bytes)
 

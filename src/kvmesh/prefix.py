@@ -23,7 +23,7 @@ class Tokens:
         self.packed = packed
 
     @classmethod
-    def of(cls, ids: list[int]) -> "Tokens":
+    def of(cls, ids: list[int]) -> Tokens:
         return cls(struct.pack(f"<{len(ids)}i", *ids))
 
     def ids(self) -> list[int]:
@@ -32,11 +32,11 @@ class Tokens:
     def __len__(self) -> int:
         return len(self.packed) // TOKEN_BYTES
 
-    def __getitem__(self, span: slice) -> "Tokens":
+    def __getitem__(self, span: slice) -> Tokens:
         start, stop, _ = span.indices(len(self))
         return Tokens(self.packed[start * TOKEN_BYTES : stop * TOKEN_BYTES])
 
-    def __add__(self, other: "Tokens") -> "Tokens":
+    def __add__(self, other: Tokens) -> Tokens:
         return Tokens(self.packed + other.packed)
 
     def __eq__(self, other: object) -> bool:
@@ -49,7 +49,7 @@ class Tokens:
         # Tokens reveal a prompt, so they stay out of logs and tracebacks.
         return f"<{len(self)} tokens>"
 
-    def shared_with(self, other: "Tokens") -> int:
+    def shared_with(self, other: Tokens) -> int:
         """The length of the longest common prefix."""
         return common_prefix(self.packed, other.packed) // TOKEN_BYTES
 

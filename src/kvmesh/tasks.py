@@ -6,14 +6,11 @@ from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import structlog
 
 log = structlog.get_logger()
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
 class Background:
@@ -25,7 +22,7 @@ class Background:
     def __len__(self) -> int:
         return len(self._tasks)
 
-    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+    def spawn[T](self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._finished)
@@ -67,7 +64,7 @@ class Notifier:
                     await self._event.wait()
 
 
-async def uninterrupted(work: Awaitable[T]) -> T:
+async def uninterrupted[T](work: Awaitable[T]) -> T:
     """Lets `work` finish before a cancellation takes effect: for work that cannot be stopped halfway."""
     task = asyncio.ensure_future(work)
     cancelled: asyncio.CancelledError | None = None
@@ -81,7 +78,7 @@ async def uninterrupted(work: Awaitable[T]) -> T:
     return task.result()
 
 
-async def in_thread(function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+async def in_thread[**P, T](function: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Unlike `asyncio.to_thread`, never leaves the function running behind a cancelled caller."""
     call = partial(copy_context().run, function, *args, **kwargs)
     return await uninterrupted(asyncio.get_running_loop().run_in_executor(None, call))

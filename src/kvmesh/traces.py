@@ -19,7 +19,7 @@ _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}(-(?!0{32})[0-9a-f]{32}-(?!0{16})[0
 Describe = Callable[[Mapping[str, str | float]], None]
 
 _parent: ContextVar[str] = ContextVar(HEADER, default="")
-_tracer: "Tracer | None" = None
+_tracer: Tracer | None = None
 _NO_SPAN: AbstractContextManager[Describe] = nullcontext(lambda _: None)
 
 
@@ -67,7 +67,7 @@ def span(name: str, *, server: bool = False) -> AbstractContextManager[Describe]
 
 
 @contextmanager
-def _exported(tracer: "Tracer", name: str, server: bool) -> Iterator[Describe]:
+def _exported(tracer: Tracer, name: str, server: bool) -> Iterator[Describe]:
     from opentelemetry.trace import SpanKind, StatusCode
     from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 

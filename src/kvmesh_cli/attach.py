@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import httpx
 import msgspec
@@ -16,7 +16,6 @@ from kvmesh_cli.engine_setup import EngineOptions
 from kvmesh_cli.urls import base_url
 from kvmesh_worker.attach.remote import Front, Target, discover
 
-T = TypeVar("T")
 _Count = Annotated[int, msgspec.Meta(gt=0)]
 
 
@@ -38,7 +37,7 @@ class Attachment:
     from_environment: bool = False
 
 
-def _variable(environment: Mapping[str, str], name: str, kind: object, default: T) -> T:
+def _variable[T](environment: Mapping[str, str], name: str, kind: object, default: T) -> T:
     if not (text := environment.get(name)):
         return default
     try:

@@ -25,7 +25,7 @@ class Choice:
     workers: int
 
     @classmethod
-    def of(cls, engines: Engines, workers: int | None, environment: Mapping[str, str]) -> "Choice":
+    def of(cls, engines: Engines, workers: int | None, environment: Mapping[str, str]) -> Choice:
         """`environment` is that of a slot-cache proxy, if it is to count."""
         sizes, flags = (engines.slots, engines.ctx, engines.threads), o.engine_flags(engines.engine_flags)
         llama = engine_setup.EngineOptions(engines.model, engines.alias, engines.llama_server, *sizes, flags)

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from kvmesh_router.access import Keys
 
 
-def _keys(access: Access, host: str) -> "Keys":
+def _keys(access: Access, host: str) -> Keys:
     from kvmesh_router.access import Keys
 
     keys = Keys.load(access.api_key or (), access.keys_file, access.admin_key)

@@ -24,7 +24,7 @@ class Batch:
     cos: Tensor
     sin: Tensor
 
-    def to(self, device: torch.device) -> "Batch":
+    def to(self, device: torch.device) -> Batch:
         if self.hidden.device == device:
             return self
         return Batch(self.start, self.hidden.to(device), self.cos.to(device), self.sin.to(device))

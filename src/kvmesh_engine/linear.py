@@ -23,7 +23,7 @@ def is_native(dtype: torch.dtype) -> bool:
     x, weight = (torch.arange(rows * 8).view(rows, 8).remainder(3).to(dtype) for rows in (2, 4))
     try:
         return torch.equal(_onednn(x, weight, weight[:, 1].clone()), functional.linear(x, weight, weight[:, 1]))
-    except (AttributeError, RuntimeError, TypeError):
+    except AttributeError, RuntimeError, TypeError:
         return False
 
 

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import torch
 
@@ -12,8 +11,6 @@ from kvmesh_engine.config import StreamConfig
 from kvmesh_engine.conveyor import Conveyor
 from kvmesh_engine.logs import logger
 from kvmesh_engine.statistics import Statistics
-
-T = TypeVar("T")
 
 
 class Runner:
@@ -35,7 +32,7 @@ class Runner:
             self._conveyor.feed.close()
         self._conveyor = None
 
-    def run(self, index: int, work: Callable[[Weights, torch.device], T]) -> T:
+    def run[T](self, index: int, work: Callable[[Weights, torch.device], T]) -> T:
         """`work` may be called again after it failed halfway, and then perhaps with another device."""
 
         def attempt() -> T:
@@ -52,7 +49,7 @@ class Runner:
 
         return self._persist(attempt)
 
-    def _persist(self, attempt: Callable[[], T]) -> T:
+    def _persist[T](self, attempt: Callable[[], T]) -> T:
         retries = self._config.retries
         while True:
             try:

@@ -22,7 +22,8 @@ class Sampling:
 def _best(scores: NDArray[np.floating], count: int) -> NDArray[np.intp]:
     """The indices of the `count` highest, highest first."""
     chosen = np.argpartition(scores, -count)[-count:] if count < len(scores) else np.arange(len(scores))
-    return chosen[np.argsort(-scores[chosen], kind="stable")]
+    order: NDArray[np.intp] = np.argsort(-scores[chosen], kind="stable")
+    return chosen[order]
 
 
 def sample(logits: NDArray[np.float32], settings: Sampling, random: Random) -> int:

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable
 from functools import partial
-from typing import TypeVar
 
 import grpc
 import structlog
@@ -17,8 +16,6 @@ from kvmesh_indexer.faults import REDIS_FAULTS, answer
 from kvmesh_indexer.history import Aborted, History, Unreadable
 
 log = structlog.get_logger()
-
-T = TypeVar("T")
 
 
 class ConversationsService(conversations_pb2_grpc.ConversationsServicer):
@@ -67,7 +64,7 @@ async def _check(context: rpc.Context, ticket: pb.Ticket) -> None:
         await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "a ticket's id and lease_ms are required")
 
 
-async def _answer(context: rpc.Context, call: Awaitable[T]) -> T:
+async def _answer[T](context: rpc.Context, call: Awaitable[T]) -> T:
     try:
         return await answer(context, call)
     except Aborted as error:

@@ -1,7 +1,6 @@
 """Redis's faults as gRPC statuses."""
 
 from collections.abc import Awaitable
-from typing import TypeVar
 
 import grpc
 from redis.exceptions import RedisClusterException, RedisError
@@ -9,12 +8,10 @@ from redis.exceptions import RedisClusterException, RedisError
 from kvmesh import rpc
 from kvmesh_indexer.index import StaleEpoch
 
-T = TypeVar("T")
-
 REDIS_FAULTS = (RedisError, RedisClusterException, OSError)
 
 
-async def answer(context: rpc.Context, call: Awaitable[T]) -> T:
+async def answer[T](context: rpc.Context, call: Awaitable[T]) -> T:
     try:
         return await call
     except StaleEpoch as error:

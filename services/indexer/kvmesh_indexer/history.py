@@ -77,5 +77,5 @@ def _conversation(system: bytes | None, window: bytes | int, mark: bytes, turns:
             turns=[pb.Exchange(user=turn.user, assistant=turn.assistant) for turn in decoded],
             mark=bytes.fromhex(mark.decode()),
         )
-    except (msgspec.DecodeError, ValueError):
+    except msgspec.DecodeError, ValueError:
         raise Unreadable("the stored conversation is damaged: reset it, or use another session_id") from None

@@ -85,9 +85,8 @@ async def reach_redis(url: str, password: str | None = None, patience: float = 0
         await asyncio.sleep(0.05)
 
 
-async def _report_health(server: rpc.Server, index: Index, tally: Tally, stop: asyncio.Event) -> None:
-    # redis-py sends within `wait_for`, which in Python 3.11 can swallow a cancellation.
-    while not stop.is_set():
+async def _report_health(server: rpc.Server, index: Index, tally: Tally) -> None:
+    while True:
         try:
             tally.workers.set(len(await index.workers()))
         except REDIS_FAULTS as error:
@@ -113,7 +112,6 @@ async def run(settings: IndexerSettings) -> None:
     try:
         async with rpc.serve(settings.host, settings.port, settings.trust, services, around=tally.call) as server:
             log.info("listening", grpc=rpc.join_address(settings.host, server.port))
-            stop = stop_signal()
-            await race(stop.wait(), _report_health(server, index, tally, stop))
+            await race(stop_signal().wait(), _report_health(server, index, tally))
     finally:
         await redis.aclose()

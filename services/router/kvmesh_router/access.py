@@ -19,7 +19,7 @@ class Keys:
     names: Mapping[bytes, str] = field(default_factory=dict)
 
     @classmethod
-    def load(cls, api_keys: Iterable[str], file: Path | None, admin_key: str | None) -> "Keys":
+    def load(cls, api_keys: Iterable[str], file: Path | None, admin_key: str | None) -> Keys:
         entries = [*(("--api-key", key, "") for key in api_keys), *(_entries(file) if file else ())]
         tenants: dict[bytes, bytes] = {}
         for source, key, group in entries:

@@ -4,7 +4,7 @@ import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING
 
 import grpc
 import msgspec
@@ -22,7 +22,6 @@ from kvmesh_router.records.book import Book
 if TYPE_CHECKING:
     from kvmesh.v1.cache_pb2_grpc import CacheAsyncStub
 
-T = TypeVar("T")
 Unreached = list[dict[str, str]]
 
 _LISTED = 50
@@ -50,7 +49,7 @@ class CacheRoutes:
             web.post("/admin/cache/purge", self._purge),
         ]
 
-    async def _ask_all(self, call: "Callable[[CacheAsyncStub], Awaitable[T]]") -> tuple[dict[Link, T], Unreached]:
+    async def _ask_all[T](self, call: Callable[[CacheAsyncStub], Awaitable[T]]) -> tuple[dict[Link, T], Unreached]:
         answers: dict[Link, T] = {}
         failures = {id: (address, "it has left the fleet") for id, address in self._fleet.departed.items()}
 

@@ -1,16 +1,13 @@
 """Reads a client's JSON into a type, and names the field that does not fit."""
 
 import re
-from typing import TypeVar
 
 import msgspec
 
 from kvmesh.errors import BadRequest
 
-T = TypeVar("T")
 
-
-def decode(body: bytes, shape: type[T], name: str = "the body") -> T:
+def decode[T](body: bytes, shape: type[T], name: str = "the body") -> T:
     try:
         return msgspec.json.decode(body, type=shape)
     except msgspec.ValidationError as error:

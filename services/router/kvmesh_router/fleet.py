@@ -95,7 +95,7 @@ class Link:
         idle = self.at_once - sum(slot.busy for slot in self.status.slots)
         return idle - self.status.queued - sum(not sent.counted for sent in self.sent)
 
-    def outdoes(self, other: "Link", most_tokens: int) -> bool:
+    def outdoes(self, other: Link, most_tokens: int) -> bool:
         """Whether a prompt of up to that length may be better off here, although the other holds its conversation."""
         ours, theirs = self.status, other.status
         faster = 0 < _CLEARLY_FASTER * ours.probe_seconds < theirs.probe_seconds

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import grpc
 import structlog
@@ -19,16 +19,13 @@ from kvmesh_router.task import ClientRequest, Task
 
 log = structlog.get_logger()
 
-Answer = TypeVar("Answer", pb.QueryResponse, pb.RenderResponse)
-T = TypeVar("T")
-
 
 class Served(NamedTuple):
     worker: str
     outcome: pb.Outcome
 
 
-async def _in_a_form_that_renders(
+async def _in_a_form_that_renders[T](
     request: ClientRequest,
     attempt: Callable[[ClientRequest], Awaitable[T]],
     too_late: Callable[[], bool] = lambda: False,
@@ -109,7 +106,9 @@ class Gateway:
         )
         return Served(worker, outcome)
 
-    async def _ask(self, model: str | None, call: Callable[[Link], Awaitable[Answer]]) -> Answer:
+    async def _ask[Answer: (pb.QueryResponse, pb.RenderResponse)](
+        self, model: str | None, call: Callable[[Link], Awaitable[Answer]]
+    ) -> Answer:
         """For what needs no slot, and so can be asked of any worker."""
         deadline = time.monotonic() + self._queue_seconds
         for _ in range(MOST_FAILURES):

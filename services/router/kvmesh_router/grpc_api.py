@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import TypeVar
 
 import grpc
 import msgspec
@@ -23,12 +22,9 @@ from kvmesh_router.handlers import SOURCE_HEADER
 from kvmesh_router.records.book import DEFAULT_LIMIT, Book
 from kvmesh_router.task import ClientRequest
 
-T = TypeVar("T")
-Response = TypeVar("Response", api.ChatResponse, api.CompleteResponse)
-
 
 @asynccontextmanager
-async def _call(context: rpc.Context, admit: Callable[[Mapping[str, str]], T]) -> AsyncIterator[T]:
+async def _call[T](context: rpc.Context, admit: Callable[[Mapping[str, str]], T]) -> AsyncIterator[T]:
     """Gives a call its id, checks its key, and turns its error into a status."""
     headers = rpc.headers_of(context)
     rpc.begin_request(headers)
@@ -55,7 +51,9 @@ class Inference(inference_pb2_grpc.InferenceServicer):
                 visit.status = 200
                 context.set_trailing_metadata(((SOURCE_HEADER, visit.source),))
 
-    async def _whole(self, request: ClientRequest, response: Response) -> Response:
+    async def _whole[Response: (api.ChatResponse, api.CompleteResponse)](
+        self, request: ClientRequest, response: Response
+    ) -> Response:
         reading, deltas = Reading(), list[Delta]()
 
         async def keep(data: bytes) -> None:
@@ -66,7 +64,9 @@ class Inference(inference_pb2_grpc.InferenceServicer):
         typed.finish(response, reading)
         return response
 
-    async def _stream(self, request: ClientRequest, kind: type[Response], context: rpc.Context) -> None:
+    async def _stream[Response: (api.ChatResponse, api.CompleteResponse)](
+        self, request: ClientRequest, kind: type[Response], context: rpc.Context
+    ) -> None:
         reading = Reading()
 
         async def write(data: bytes) -> None:

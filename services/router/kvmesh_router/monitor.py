@@ -132,7 +132,7 @@ class Monitor:
         )
 
     async def _prometheus(self) -> bytes:
-        async def scrape(stub: "grpc.aio.UnaryUnaryMultiCallable[ScrapeRequest, Metrics]") -> Metrics:
+        async def scrape(stub: grpc.aio.UnaryUnaryMultiCallable[ScrapeRequest, Metrics]) -> Metrics:
             try:
                 metadata = self._fleet.metadata()
                 return await stub(ScrapeRequest(), metadata=metadata, timeout=_SCRAPE_SECONDS)

@@ -19,7 +19,7 @@ class Share:
         self._room = room
         self.size = 0
 
-    def __enter__(self) -> "Share":
+    def __enter__(self) -> Share:
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -44,8 +44,8 @@ class ClientRequest:
     # Made one at a time, since each repeats the body.
     tasks: Iterator[Task]
     # The same request in a form that more chat templates take, for when the engine refuses this one.
-    plainer: "Callable[[], ClientRequest] | None" = None
+    plainer: Callable[[], ClientRequest] | None = None
 
     @classmethod
-    def of(cls, task: Task) -> "ClientRequest":
+    def of(cls, task: Task) -> ClientRequest:
         return cls(task.stream, 1, iter([task]))

@@ -34,14 +34,14 @@ class Transcript:
     previous_end: int = 0
 
     @classmethod
-    def of_chat(cls, context: Sequence[bytes], fields: Mapping[str, Raw], roles: Sequence[str]) -> "Transcript":
+    def of_chat(cls, context: Sequence[bytes], fields: Mapping[str, Raw], roles: Sequence[str]) -> Transcript:
         """Transcripts with another `context`, such as another tenant's, never follow each other."""
         messages = msgspec.json.decode(fields["messages"], type=list[Raw])
         last_reply = max((index for index, role in enumerate(roles) if role == "assistant"), default=0)
         return cls(_settings(context, fields), b"".join(messages), sum(map(len, messages[:last_reply])))
 
     @classmethod
-    def of_completion(cls, context: Sequence[bytes], fields: Mapping[str, Raw]) -> "Transcript":
+    def of_completion(cls, context: Sequence[bytes], fields: Mapping[str, Raw]) -> Transcript:
         # Without its closing quote or bracket, a prompt is the beginning of one that continues it.
         return cls(_settings(context, fields), bytes(fields["prompt"])[:-1])
 

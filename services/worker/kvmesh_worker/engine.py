@@ -37,16 +37,16 @@ class Request:
     endpoint: pb.Endpoint.ValueType
     fields: Mapping[str, msgspec.Raw]
     # What `render` made of it, if that is known already.
-    prompt: "Prompt | None" = None
+    prompt: Prompt | None = None
     # Stands for its tenant and salt.
     scope: bytes = b""
 
     @classmethod
-    def of(cls, message: pb.GenerateRequest | pb.RenderRequest) -> "Request":
+    def of(cls, message: pb.GenerateRequest | pb.RenderRequest) -> Request:
         return replace(cls.decode(message.endpoint, message.body), scope=digest(message.tenant, message.salt))
 
     @classmethod
-    def decode(cls, endpoint: pb.Endpoint.ValueType, body: bytes) -> "Request":
+    def decode(cls, endpoint: pb.Endpoint.ValueType, body: bytes) -> Request:
         try:
             return cls(endpoint, msgspec.json.decode(body, type=dict[str, msgspec.Raw]))
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
@@ -96,7 +96,7 @@ class Usage:
     generated: int = 0
     generate_seconds: float = 0
 
-    def after(self, earlier: "Usage | None") -> "Usage":
+    def after(self, earlier: Usage | None) -> Usage:
         """This step together with the earlier ones of its request, whose tokens were computed for it, not reused."""
         if not earlier:
             return self

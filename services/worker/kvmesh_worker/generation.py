@@ -5,7 +5,6 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
-from typing import TypeVar
 
 from kvmesh.errors import ApiError, Unavailable
 from kvmesh.prefix import Tokens, rewinds, scoped
@@ -19,7 +18,6 @@ from kvmesh_worker.slot_run import SlotRun, checkpoint
 from kvmesh_worker.slots import OPENING_TOKENS, Held, Job, Slot
 from kvmesh_worker.trail import Trail
 
-T = TypeVar("T")
 # Something to wait for, without a slot, before the next try.
 Detour = Callable[[], Awaitable[None]]
 
@@ -194,7 +192,7 @@ class Generation:
             limit = checkpoint(length, facts, self._request)
         return Job(self._namespace, prompt.tokens, limit, reply_seconds=self._reply_seconds())
 
-    def _best(self, offers: list[tuple[Offer, T]], resident: int, stored: int) -> tuple[Offer, T] | None:
+    def _best[T](self, offers: list[tuple[Offer, T]], resident: int, stored: int) -> tuple[Offer, T] | None:
         rates = self._cache.meter.rates
         self.trail.offered = max([self.trail.offered, *(offer.tokens for offer, _ in offers)])
         gains = [decisions.gain(offer, resident, stored, rates) for offer, _ in offers]

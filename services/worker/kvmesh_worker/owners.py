@@ -69,7 +69,7 @@ class Owners:
         draft.write_bytes(data)
         draft.replace(self._path)
 
-    async def directory(self, tenants: Iterable[bytes]) -> "Directory":
+    async def directory(self, tenants: Iterable[bytes]) -> Directory:
         """State that came from a peer is not listed, but without a salt its name follows from its tenant's."""
         engines = {*await in_thread(engines_of, self._folder), *self._list.models}
         derived = {scoped(engine, tenant, b""): tenant for tenant in (b"", *tenants) for engine in engines}

@@ -54,7 +54,7 @@ class Peers:
         # Of this worker's engine.
         self.sketch = b""
 
-    def _stub(self, peer: Member) -> "WorkerAsyncStub":
+    def _stub(self, peer: Member) -> WorkerAsyncStub:
         address, channel = self._channels.get(peer.id, ("", None))
         if not channel or address != peer.address:
             if channel:

@@ -69,7 +69,7 @@ class Held:
             and self.shared(namespace, wanted) >= repeated
         )
 
-    def surviving(self, namespace: Name, prompt: Tokens) -> "Held":
+    def surviving(self, namespace: Name, prompt: Tokens) -> Held:
         """What is certain to stay in the slot once the prompt runs in it."""
         if namespace != self.namespace or not rewinds(namespace):
             return Held()

@@ -31,7 +31,7 @@ class Saved:
         shared = self.tokens.shared_with(tokens)
         return max((stop for stop in self.stops if stop <= shared), default=0) if self.stops else shared
 
-    def supersedes(self, old: "Saved") -> bool:
+    def supersedes(self, old: Saved) -> bool:
         """Whether this is a later turn of that one's conversation."""
         usable = old.usable(self.tokens)
         if old.stops:

@@ -202,4 +202,4 @@ class Bare(System):
     async def ask(self, wave: Sequence[Messages], max_tokens: int) -> list[Reply]:
         homes = [self._homes.setdefault(str(messages[:2]), len(self._homes)) for messages in wave]
         urls = [self.in_service[home % len(self.in_service)].url for home in homes]
-        return await asyncio.gather(*map(self.setup.client.attempt, urls, wave, [max_tokens] * len(wave)))
+        return await asyncio.gather(*map(self.setup.client.attempt, urls, wave, [max_tokens] * len(wave), strict=True))

@@ -64,7 +64,7 @@ class _Reply:
     async def take(self, data: bytes) -> None:
         self.choice = decode(data)["choices"][0]
 
-    def difference(self, other: "_Reply") -> float | None:
+    def difference(self, other: _Reply) -> float | None:
         firsts = [((reply.choice.get("logprobs") or {}).get("content") or [{}])[0] for reply in (self, other)]
         one, two = ({top["id"]: top["logprob"] for top in first.get("top_logprobs", ())} for first in firsts)
         if not (one and two):

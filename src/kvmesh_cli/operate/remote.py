@@ -35,7 +35,7 @@ class Router(Group):
                 verify=url.startswith("https:") and ssl.create_default_context(cafile=self.tls_ca),
                 trust_env=False,
             )
-        except (httpx.LocalProtocolError, UnicodeEncodeError):
+        except httpx.LocalProtocolError, UnicodeEncodeError:
             raise SetupError("--admin-key must be one word of printable ASCII") from None
         except (httpx.TransportError, httpx.InvalidURL) as error:
             raise SetupError(f"no kvmesh answers at {url} ({error}): start it, or give --url") from None
@@ -45,6 +45,6 @@ class Router(Group):
             answer = response.json()
             if not response.is_success:
                 raise SetupError(answer["error"]["message"])
-        except (ValueError, KeyError, TypeError):
+        except ValueError, KeyError, TypeError:
             raise SetupError(f"{url} is not a kvmesh router: it answered {response.status_code}") from None
         return answer

@@ -1,13 +1,10 @@
 """Which files make up a model in the layout of the transformers library."""
 
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
 from kvmesh.errors import SetupError
-
-T = TypeVar("T")
 
 CONFIG = "config.json"
 TOKENIZER = "tokenizer.json"
@@ -30,7 +27,7 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str]
 
 
-def read_json(path: Path, shape: type[T]) -> T:
+def read_json[T](path: Path, shape: type[T]) -> T:
     try:
         return msgspec.json.decode(path.read_bytes(), type=shape)
     except FileNotFoundError as error:

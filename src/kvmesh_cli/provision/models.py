@@ -102,7 +102,7 @@ def _recall(record: Path) -> list[Path]:
     """The files that the same spec gave last time, if they are all still there."""
     try:
         files = [Path(file) for file in msgspec.json.decode(record.read_bytes(), type=list[str])]
-    except (OSError, msgspec.DecodeError):
+    except OSError, msgspec.DecodeError:
         return []
     return files if all(file.is_file() for file in files) else []
 

@@ -27,8 +27,8 @@ class _Step(msgspec.Struct, frozen=True):
     """A normalizer or pre-tokenizer, with those of its settings that can change the tokens."""
 
     type: str
-    normalizers: tuple["_Step", ...] = ()
-    pretokenizers: tuple["_Step", ...] = ()
+    normalizers: tuple[_Step, ...] = ()
+    pretokenizers: tuple[_Step, ...] = ()
     pattern: _Pattern | None = None
     behavior: str | None = None
     invert: bool = False
@@ -41,7 +41,7 @@ class _Step(msgspec.Struct, frozen=True):
     prepend_scheme: str | None = None
     split: bool = True
 
-    def flat(self) -> tuple["_Step", ...]:
+    def flat(self) -> tuple[_Step, ...]:
         if self.type != "Sequence":
             return (self,)
         return tuple(step for child in self.normalizers + self.pretokenizers for step in child.flat())

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TypeVar
 
 import msgspec
 
@@ -11,8 +10,6 @@ from kvmesh_worker.sizing.gguf_header import shard_paths
 from kvmesh_worker.sizing.machine import Machine
 from kvmesh_worker.sizing.plan import Measured
 from kvmesh_worker.sizing.settings import BLOCK_BYTES, Settings
-
-T = TypeVar("T")
 
 
 def subject(model: Path, settings: Settings, machine: Machine) -> str:
@@ -29,10 +26,10 @@ def path(name: str) -> Path:
     return cache.folder("probes") / name
 
 
-def read(file: Path, kind: type[list[T]]) -> list[T]:
+def read[T](file: Path, kind: type[list[T]]) -> list[T]:
     try:
         return msgspec.json.decode(file.read_bytes(), type=kind)
-    except (OSError, msgspec.DecodeError):
+    except OSError, msgspec.DecodeError:
         return []
 
 

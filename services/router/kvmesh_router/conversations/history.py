@@ -5,7 +5,6 @@ import hashlib
 import secrets
 import time
 from contextlib import suppress
-from typing import TypeVar
 
 import grpc
 import structlog
@@ -19,8 +18,6 @@ from kvmesh.v1.conversations_pb2_grpc import ConversationsStub
 
 log = structlog.get_logger()
 
-Question = TypeVar("Question")
-Answer = TypeVar("Answer")
 
 # A dead router holds up a conversation for twice this long.
 _LEASE_SECONDS = 5
@@ -44,7 +41,9 @@ class History:
         self.queue_seconds = queue_seconds
         self._trust = trust
 
-    async def call(self, method: "grpc.aio.UnaryUnaryMultiCallable[Question, Answer]", request: Question) -> Answer:
+    async def call[Question, Answer](
+        self, method: grpc.aio.UnaryUnaryMultiCallable[Question, Answer], request: Question
+    ) -> Answer:
         """Repeats the call through an outage."""
         deadline = time.monotonic() + min(_OUTAGE_SECONDS, self.queue_seconds)
         while True:
@@ -60,8 +59,8 @@ class History:
                     raise Unavailable(f"history is out of reach: {cause}") from None
             await asyncio.sleep(0.2)
 
-    async def try_once(
-        self, method: "grpc.aio.UnaryUnaryMultiCallable[Question, Answer]", request: Question
+    async def try_once[Question, Answer](
+        self, method: grpc.aio.UnaryUnaryMultiCallable[Question, Answer], request: Question
     ) -> Answer | None:
         with suppress(grpc.aio.AioRpcError):
             return await method(request, metadata=rpc.call_metadata(self._trust), timeout=_BRIEF_SECONDS)

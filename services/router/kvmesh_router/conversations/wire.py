@@ -1,7 +1,7 @@
 """What clients of /chat send, and the events that they get."""
 
 import time
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import msgspec
 from msgspec import Meta, Struct
@@ -10,8 +10,6 @@ from kvmesh.errors import ApiError, BadRequest
 from kvmesh.logs import current_request_id
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_router.decoding import decode
-
-T = TypeVar("T")
 
 INVALID = 422
 _LAST = b"data:[DONE]\n\n"
@@ -32,7 +30,7 @@ class ChatRequest(Struct):
     model: str | None = None
 
 
-def read(body: bytes, shape: type[T]) -> T:
+def read[T](body: bytes, shape: type[T]) -> T:
     """A null is a field left out, and a number may come as a string, as a form's input gives it."""
     try:
         fields = {name: value for name, value in decode(body, dict[str, Any]).items() if value is not None}

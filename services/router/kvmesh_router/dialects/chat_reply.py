@@ -65,7 +65,7 @@ class Reading:
         for text in data[6:].split(b"\n\ndata: ") if data.startswith(b"data: ") else [data]:
             try:
                 chunk = msgspec.json.decode(text, type=_Chunk)
-            except (msgspec.DecodeError, UnicodeDecodeError):
+            except msgspec.DecodeError, UnicodeDecodeError:
                 raise BadGateway("the engine's reply is not a completion") from None
             self.model, self.counts = chunk.model, chunk.timings or self.counts
             for choice in chunk.choices:

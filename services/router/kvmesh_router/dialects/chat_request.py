@@ -26,7 +26,7 @@ class Image(Struct, tag="image_url", tag_field="type"):
     image_url: _Url
 
     @classmethod
-    def at(cls, url: str) -> "Image":
+    def at(cls, url: str) -> Image:
         return cls(_Url(url))
 
 
@@ -47,10 +47,10 @@ class Call(Struct, tag="function", tag_field="type"):
     function: _Invocation
 
     @classmethod
-    def of(cls, call_id: str, name: str, arguments: str) -> "Call":
+    def of(cls, call_id: str, name: str, arguments: str) -> Call:
         try:
             msgspec.json.decode(arguments, type=Raw)
-        except (msgspec.DecodeError, RecursionError):
+        except msgspec.DecodeError, RecursionError:
             # A call that was cut off stays in the history, where the engine would refuse it in every later turn.
             arguments = "{}"
         return cls(call_id, _Invocation(name, arguments))
@@ -64,7 +64,7 @@ class Message(Struct, omit_defaults=True):
     tool_call_id: str = ""
 
     @classmethod
-    def of(cls, role: str, parts: Iterable[Part], tool_call_id: str = "") -> "Message":
+    def of(cls, role: str, parts: Iterable[Part], tool_call_id: str = "") -> Message:
         """Text alone becomes one string, whether the client sent it as one or as blocks."""
         if role == "system":
             parts = (without_billing_line(part) if isinstance(part, str) else part for part in parts)
@@ -90,7 +90,7 @@ class Tool(Struct, tag="function", tag_field="type"):
     function: _Function
 
     @classmethod
-    def of(cls, name: str, description: str | None, parameters: Raw) -> "Tool":
+    def of(cls, name: str, description: str | None, parameters: Raw) -> Tool:
         return cls(_Function(name, description or "", parameters if is_given(parameters) else NO_PARAMETERS))
 
 
@@ -123,7 +123,7 @@ class ChatRequest(Settings):
     timings_per_token: bool = False
 
     @classmethod
-    def of(cls, settings: Settings, messages: Sequence[Message], tools: list[Tool]) -> "ChatRequest":
+    def of(cls, settings: Settings, messages: Sequence[Message], tools: list[Tool]) -> ChatRequest:
         shared = {name: getattr(settings, name) for name in Settings.__struct_fields__}
         return cls(**shared, messages=_one_opening(messages), tools=tools)
 

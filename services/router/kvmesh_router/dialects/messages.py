@@ -43,7 +43,7 @@ def _content(block: Block) -> dict[str, object]:
         return {"type": "text", "text": block.text}
     try:
         arguments = msgspec.json.decode(block.text, type=dict[str, msgspec.Raw])
-    except (msgspec.DecodeError, RecursionError):
+    except msgspec.DecodeError, RecursionError:
         # They have not begun, or max_tokens cut them off.
         arguments = {}
     return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}

@@ -18,7 +18,7 @@ class _Source(Struct):
     media_type: str = ""
     data: str = ""
     url: str = ""
-    content: "str | list[_Block]" = ""
+    content: str | list[_Block] = ""
 
 
 class _Block(Struct):
@@ -31,7 +31,7 @@ class _Block(Struct):
     input: Raw = Raw(b"{}")
     tool_use_id: str = ""
     tool_name: str = ""
-    content: "str | list[_Block] | None" = None
+    content: str | list[_Block] | None = None
     is_error: bool | None = None
 
 

@@ -59,7 +59,7 @@ def _part(block: Block) -> Json:
 def _free_text(block: Block) -> str:
     try:
         return msgspec.json.decode(block.text, type=_FreeText).input
-    except (msgspec.DecodeError, RecursionError):
+    except msgspec.DecodeError, RecursionError:
         return block.text
 
 

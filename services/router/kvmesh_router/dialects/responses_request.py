@@ -36,7 +36,7 @@ class _Tool(Struct):
     description: str | None = None
     parameters: Raw = Raw()
     format: _Format | None = None
-    tools: "list[_Tool]" = []
+    tools: list[_Tool] = []
 
 
 class _Item(Struct):

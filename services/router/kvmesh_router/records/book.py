@@ -5,7 +5,6 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Awaitable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import TypeVar
 
 import grpc
 
@@ -18,8 +17,6 @@ from kvmesh.v1.worker_pb2 import ExplainRequest, Explanation
 from kvmesh_router.fleet import Fleet
 from kvmesh_router.records.tally import Tally
 from kvmesh_router.records.visit import Visit
-
-T = TypeVar("T")
 
 DEFAULT_LIMIT = 100
 _MOST_UNSENT = 1000
@@ -35,7 +32,7 @@ _EXPLAIN_SECONDS = 15
 _TRACED_FIELDS = ("id", "status", "model", "worker", "source", "prompt_tokens", "reused_tokens", "generated_tokens")
 
 
-async def _answer(call: Awaitable[T]) -> T:
+async def _answer[T](call: Awaitable[T]) -> T:
     try:
         return await call
     except grpc.aio.AioRpcError as error:

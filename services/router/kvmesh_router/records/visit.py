@@ -17,7 +17,7 @@ from kvmesh.v1.records_pb2 import KeptRecord, RequestRecord
 
 CLIENT_LEFT = 499
 
-_current: ContextVar["Visit | None"] = ContextVar("visit", default=None)
+_current: ContextVar[Visit | None] = ContextVar("visit", default=None)
 
 
 class Progress:
@@ -66,12 +66,12 @@ class Visit:
         self._time, self._arrived = time.time(), time.monotonic()
 
     @staticmethod
-    def current() -> "Visit":
+    def current() -> Visit:
         """Outside a request that is recorded, one that nobody reads."""
         return _current.get() or Visit()
 
     @staticmethod
-    def begin_attempt() -> "Visit":
+    def begin_attempt() -> Visit:
         """The current visit, without what an attempt that the engine refused has left in it."""
         visit = Visit.current()
         visit.status, visit.tasks = 0, []
@@ -101,7 +101,7 @@ class Visit:
             # It may be why a task was cancelled, which looked as if the client had left.
             self.status = error.status
             raise
-        except (asyncio.CancelledError, ConnectionError):
+        except asyncio.CancelledError, ConnectionError:
             self.status = self.status or CLIENT_LEFT
             raise
 

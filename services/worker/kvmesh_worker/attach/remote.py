@@ -90,7 +90,7 @@ class RemoteApi(Api):
     async def listing(self, path: str) -> list[Json]:
         return msgspec.json.decode(await self.read(path), type=list[Json])
 
-    def front_door(self) -> "RemoteApi":
+    def front_door(self) -> RemoteApi:
         return RemoteApi(self._transport, Target(self.target.url, key=self.target.key))
 
     async def glance(self, path: str) -> Json:

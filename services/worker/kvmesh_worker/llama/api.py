@@ -37,7 +37,7 @@ class Api:
         self._closed = False
 
     @classmethod
-    def at_socket(cls, socket: Path) -> "Api":
+    def at_socket(cls, socket: Path) -> Api:
         return cls(Transport(socket))
 
     async def close(self) -> None:

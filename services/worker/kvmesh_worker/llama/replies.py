@@ -14,7 +14,7 @@ Json = dict[str, Any]
 def decode(data: bytes) -> Json:
     try:
         return msgspec.json.decode(data, type=Json)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except msgspec.DecodeError, UnicodeDecodeError:
         raise BadGateway("the engine's reply is not a JSON object") from None
 
 
@@ -28,7 +28,7 @@ def usage_of(reply: Json) -> Usage:
             generated=timings["predicted_n"],
             generate_seconds=timings["predicted_ms"] / 1000,
         )
-    except (KeyError, TypeError):
+    except KeyError, TypeError:
         raise BadGateway("the engine's reply has no timings") from None
 
 

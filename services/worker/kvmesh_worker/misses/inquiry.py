@@ -173,7 +173,7 @@ class Inquiry:
             return _explanation(await in_thread(reasoning_miss, facts, trail.request.fields))
         try:
             prompt = trail.prompt.tokens if trail.prompt else await _render(engine, trail.request)
-        except (ApiError, EngineDown):
+        except ApiError, EngineDown:
             return None
         assert trail.job
         request = pb.RecallRequest(

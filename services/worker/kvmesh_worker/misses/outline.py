@@ -99,7 +99,7 @@ class Outline:
     tools: Sequence[Part] = ()
 
     @classmethod
-    def of_chat(cls, fields: Mapping[str, Raw], text: str) -> "Outline":
+    def of_chat(cls, fields: Mapping[str, Raw], text: str) -> Outline:
         tools = _tools(fields, text)
         return cls(list(_messages(fields, text, tools)), tools)
 

@@ -94,7 +94,7 @@ class Finding:
     comparison: Comparison
 
     @classmethod
-    def of(cls, facts: Facts, prompt: Tokens, recollection: pb.Recollection) -> "Finding":
+    def of(cls, facts: Facts, prompt: Tokens, recollection: pb.Recollection) -> Finding:
         # A client's own template may end every prompt alike too.
         closest, ending = Tokens(recollection.closest), facts.slack if facts.header else RUN_TOKENS
         return cls(facts, recollection, closest, compare(prompt, closest, ending))

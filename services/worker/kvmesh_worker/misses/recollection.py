@@ -2,15 +2,12 @@
 
 import heapq
 from collections.abc import Mapping, Sequence
-from typing import TypeVar
 
 from kvmesh.prefix import Name, Tokens
 from kvmesh.v1 import worker_pb2 as pb
 from kvmesh_worker.misses.likeness import RUN_TOKENS, compare, runs, sampled
 from kvmesh_worker.misses.memory import Seen
 from kvmesh_worker.slots import OPENING_TOKENS
-
-T = TypeVar("T")
 
 _FINALISTS = 4
 
@@ -27,7 +24,7 @@ def _may_explain(prompt: Tokens, earlier: Tokens, known: int) -> bool:
     return alike and compare(prompt, earlier, RUN_TOKENS).reach > known + RUN_TOKENS
 
 
-def _closest(prompt: Tokens, candidates: Mapping[T, Tokens], known: int) -> T | None:
+def _closest[T](prompt: Tokens, candidates: Mapping[T, Tokens], known: int) -> T | None:
     """Of those that have about the most of what follows the `known` tokens, the one that parts from the prompt last.
 
     A conversation that has changed twice is thus compared with its latest form.

@@ -48,7 +48,7 @@ class Link:
         self._tasks.spawn(self._watch())
 
     @classmethod
-    async def open(cls, command: Sequence[str], environment: Mapping[str, str], timeout: float | None) -> "Link":
+    async def open(cls, command: Sequence[str], environment: Mapping[str, str], timeout: float | None) -> Link:
         """`timeout` replaces our own judgement of how long the engine may be silent."""
         return cls(await Child.start(command, env=environment, talk=True), timeout)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 from msgspec import Meta
@@ -10,8 +10,6 @@ from msgspec import Meta
 from kvmesh.errors import BadRequest
 from kvmesh_worker.engine import Request
 from kvmesh_worker.pipe.protocol import Features, Sampling
-
-T = TypeVar("T")
 
 # llama-server's.
 TEMPERATURE, TOP_K = 0.8, 40
@@ -67,7 +65,7 @@ def lacking(param: str, feature: str = "") -> BadRequest:
     return BadRequest(f"this engine does not support {feature or f'`{param}`'}", param=param)
 
 
-def convert(fields: Mapping[str, object], shape: type[T]) -> T:
+def convert[T](fields: Mapping[str, object], shape: type[T]) -> T:
     names = (field.name for field in msgspec.structs.fields(shape))  # type: ignore[arg-type]
     try:
         return msgspec.json.decode(msgspec.json.encode({n: fields[n] for n in names if n in fields}), type=shape)
@@ -80,7 +78,7 @@ def _check_neutral(request: Request) -> None:
     for name in sorted(request.fields.keys() & _NEUTRAL.keys() - unused):
         try:
             value = msgspec.json.decode(request.fields[name])
-        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        except msgspec.DecodeError, UnicodeDecodeError, RecursionError:
             raise lacking(name) from None
         if value and value not in _NEUTRAL[name]:
             raise lacking(name)

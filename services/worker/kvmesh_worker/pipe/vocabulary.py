@@ -83,7 +83,8 @@ class Vocabulary:
                 return bytes(symbols[symbol] for symbol in name)
             return text[skip:].encode()
 
-        return list(map(piece, ids, tokenizer.decode_batch([[*anchor, id] for id in ids], skip_special_tokens=False)))
+        texts = tokenizer.decode_batch([[*anchor, id] for id in ids], skip_special_tokens=False)
+        return list(map(piece, ids, texts, strict=True))
 
     def _endings(self) -> Iterable[int]:
         yield from (self.added[text] for text in _ENDINGS if text in self.added)

@@ -94,7 +94,7 @@ def nvidia_smi(query: str) -> list[list[str]]:
     try:
         command = ["nvidia-smi", query, "--format=csv,noheader,nounits"]
         output = subprocess.run(command, capture_output=True, check=True, timeout=3, text=True).stdout
-    except (OSError, subprocess.SubprocessError):
+    except OSError, subprocess.SubprocessError:
         return []
     return [[field.strip() for field in line.split(",")] for line in output.splitlines() if line.strip()]
 

@@ -93,7 +93,7 @@ class _Room:
     # Layers may move to the host to make room for the context.
     spill: bool = False
 
-    def idle(self) -> "_Room":
+    def idle(self) -> _Room:
         gpus = tuple(replace(gpu, free=gpu.total) for gpu in self.settings.gpus)
         machine = replace(self.machine, memory=self.machine.total_memory)
         return replace(self, settings=replace(self.settings, gpus=gpus), machine=machine)

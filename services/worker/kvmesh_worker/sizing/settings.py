@@ -79,7 +79,7 @@ class Settings:
     projector_offload: bool
     build: Build = OLDER_BUILD
 
-    def without_worker(self) -> "Settings":
+    def without_worker(self) -> Settings:
         return replace(self, checkpoints=_ENGINE_CHECKPOINTS) if self.checkpoints is None else self
 
 

@@ -50,7 +50,7 @@ class _Cursor:
     def next_is(self, *marks: bytes) -> bool:
         return os.pread(self.descriptor, min(4, self.end - self.at), self.at) in marks
 
-    def blob(self) -> "_Cursor":
+    def blob(self) -> _Cursor:
         start = self.skip(self.unpack("Q")[0])
         return _Cursor(self.descriptor, start, self.at)
 

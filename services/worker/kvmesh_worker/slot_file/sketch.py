@@ -1,14 +1,11 @@
 """A few numbers that stand for a slot file's rows, and that stay close when the rows differ only by rounding."""
 
 from contextlib import suppress
-from typing import TypeVar
 
 import numpy as np
 from blake3 import blake3
 
 from kvmesh_worker.slot_file.layout import SlotFile, read_at
-
-T = TypeVar("T")
 
 _WIDTH = 64
 _PLANES = 6
@@ -41,7 +38,7 @@ def sketch(descriptor: int, file: SlotFile) -> bytes:
     return np.array(sums, "<f4").tobytes()
 
 
-def _spread(items: list[T]) -> list[T]:
+def _spread[T](items: list[T]) -> list[T]:
     return (
         [items[at] for at in sorted({n * (len(items) - 1) // (_PLANES - 1) for n in range(_PLANES)})] if items else []
     )

@@ -86,7 +86,7 @@ class Chunk:
         return _HEADER.pack(_MAGIC, FORMAT, self.kind, *names, *counts) + self.tokens.packed
 
     @classmethod
-    def from_header(cls, data: bytes) -> "Chunk":
+    def from_header(cls, data: bytes) -> Chunk:
         """`data` is the beginning of a file."""
         if len(data) < _HEADER.size:
             raise DamagedChunk("no header")

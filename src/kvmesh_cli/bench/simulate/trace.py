@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Annotated, TypeVar
+from typing import Annotated
 
 import msgspec
 import numpy as np
@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from kvmesh.errors import SetupError
 from kvmesh.prefix import Tokens
 
-T = TypeVar("T")
 Ids = NDArray[np.int32]
 _Length = Annotated[int, msgspec.Meta(ge=1, le=1 << 24)]
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 24)]
@@ -52,7 +51,7 @@ class Request:
     # What an unbounded cache would reuse.
     reusable: int
     # The conversation's previous turn.
-    follows: "Request | None"
+    follows: Request | None
 
     def sequence(self) -> Tokens:
         """The prompt and the reply, but for its last token, which an engine never evaluates."""
@@ -92,7 +91,7 @@ class _Numbering:
         return request
 
 
-def _decode(data: bytes, kind: type[T], where: str) -> T:
+def _decode[T](data: bytes, kind: type[T], where: str) -> T:
     try:
         return msgspec.json.decode(data.removeprefix(b"\xef\xbb\xbf"), type=kind)
     except (msgspec.DecodeError, UnicodeDecodeError) as error:

@@ -161,7 +161,7 @@ class Worker:
         held = slot.held = replace(slot.held, saved=slot.held.length)
         self._store(self.tree.plan(NAMESPACE, held.tokens, held.prompt_end, self.rates.token_bytes), now)
 
-    def fetch(self, peer: "Worker", run: Run, now: float) -> int:
+    def fetch(self, peer: Worker, run: Run, now: float) -> int:
         """Returns the bytes that travelled."""
         match = peer.tree.match(NAMESPACE, run.wanted)
         if not match.pieces:
