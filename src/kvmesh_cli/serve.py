@@ -4,7 +4,7 @@ import functools
 import inspect
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 import uvloop
@@ -16,14 +16,10 @@ from kvmesh.trust import is_loopback, read_secret
 from kvmesh_cli import options as o
 from kvmesh_cli.option_groups import Access, Credentials, Engines, grouped
 from kvmesh_cli.options import option
-
-if TYPE_CHECKING:
-    from kvmesh_router.access import Keys
+lazy from kvmesh_router.access import Keys
 
 
 def _keys(access: Access, host: str) -> Keys:
-    from kvmesh_router.access import Keys
-
     keys = Keys.load(access.api_key or (), access.keys_file, access.admin_key)
     keys.check_listen(host, allow_keyless=access.allow_keyless)
     return keys
