@@ -1,6 +1,7 @@
 """Matrix products, by the fastest of torch's kernels for the type and the number of tokens."""
 
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -12,6 +13,7 @@ from torch.nn import functional
 # Below this many tokens, widening the weights costs more than it saves.
 _WIDEN_FROM = 6
 _WIDENED_ELEMENTS = 1 << 19
+_kept = threading.local()
 
 
 @cache
@@ -45,6 +47,15 @@ def own_choice_of_kernels() -> Iterator[None]:
         yield
 
 
+def _widening_buffer(rows: int, columns: int) -> Tensor:
+    """One for each thread: a new one for every product would fragment the heap beyond the memory budget."""
+    if len(getattr(_kept, "buffer", ())) < rows * columns:
+        with torch.inference_mode(False):
+            _kept.buffer = torch.empty(max(_WIDENED_ELEMENTS, rows * columns), dtype=torch.float32)
+    buffer: Tensor = _kept.buffer
+    return buffer[: rows * columns].view(rows, columns)
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     tokens, narrow = x.shape[0], x.dtype != torch.float32
     if not x.is_cpu or (narrow and tokens == 1):
@@ -55,5 +66,6 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         return functional.linear(x, weight, bias)
     # Torch's own kernel for a type that the CPU lacks takes one token at a time.
     wide, rows = x.float(), max(1, _WIDENED_ELEMENTS // weight.shape[1])
-    product = torch.cat([linear(wide, part.float()) for part in torch.split(weight, rows)], 1)
+    buffer = _widening_buffer(rows, weight.shape[1])
+    product = torch.cat([linear(wide, buffer[: len(part)].copy_(part)) for part in torch.split(weight, rows)], 1)
     return (product if bias is None else product.add_(bias)).to(x.dtype)
